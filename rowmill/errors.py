@@ -1,0 +1,74 @@
+"""The exception tree. Each message names the place, the cause and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib.util import find_spec
+
+
+class RowmillError(Exception):
+    """An expected failure: its message is all that a user needs."""
+
+    exit_code = 1
+
+
+class BadJob(RowmillError):
+    """The job cannot run as it is written."""
+
+    exit_code = 2
+
+
+class InputRefused(RowmillError):
+    """The input cannot be read or breaks a check. No model was loaded."""
+
+    exit_code = 3
+
+
+class OutputRejected(RowmillError):
+    """The output broke a check and was not published. Its answers are in the store."""
+
+    exit_code = 4
+
+
+class StorageError(RowmillError):
+    """A file system kept failing."""
+
+
+class EngineDown(RowmillError):
+    """Nothing can work: stop, keep what is stored and blame no row."""
+
+
+class RowError(Exception):
+    """This row is bad: record why and go on. The message starts with its kind, as in `too long: ...`."""
+
+
+class RetryLater(Exception):
+    """Try again. The message starts with its kind, as in `HTTP 500: ...`."""
+
+
+class Unreachable(RetryLater):
+    """The server never looked at the request."""
+
+
+class Throttled(RetryLater):
+    """The server wants fewer requests, and none for `seconds` if it says so."""
+
+    def __init__(self, message: str, seconds: float | None = None) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no name is near."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    near = get_close_matches(name.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]}?" if near else ""
+
+
+def missing_extra(what: str, extra: str) -> BadJob:
+    return BadJob(f"{what} needs Rowmill's `{extra}` extra. In Rowmill's folder, run: pip install '.[{extra}]'")
+
+
+def require(what: str, extra: str, *modules: str) -> None:
+    """Names the extra to install unless all of the modules are there. Imports none of them."""
+    if not all(find_spec(module) for module in modules):
+        raise missing_extra(what, extra)

@@ -1,0 +1,5 @@
+import os
+
+from support.loopback import SETTINGS
+
+os.environ.update(SETTINGS)
