@@ -1,0 +1,24 @@
+"""DuckDB for the sorts and joins that must not grow memory with the dataset."""
+
+from pathlib import Path
+
+import duckdb
+
+_MEMORY_LIMIT = "768MB"
+# Each thread needs its own buffers, so many of them would not fit under the limit.
+_MOST_THREADS = 4
+
+
+def connect(scratch: Path) -> duckdb.DuckDBPyConnection:
+    """An in-memory database that spills into `scratch`. Pass paths and values as parameters, never in the text."""
+    database = duckdb.connect(
+        config={
+            "memory_limit": _MEMORY_LIMIT,
+            "temp_directory": str(scratch / "spill"),
+            "preserve_insertion_order": False,
+            "autoinstall_known_extensions": False,
+        }
+    )
+    database.execute(f"SET threads = least(current_setting('threads'), {_MOST_THREADS})")
+    database.execute("SET enable_progress_bar = false")
+    return database
