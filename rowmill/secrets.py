@@ -56,6 +56,12 @@ def redact(text: str) -> str:
     return _QUERY.sub(rf"\1{HIDDEN}", _USERINFO.sub(f"{HIDDEN}@", text))
 
 
+def server_names(urls: list[str]) -> list[str]:
+    """The URLs as they stand in a key: the same whatever their order and their credentials."""
+    bare = (_QUERY.sub(r"\1", _USERINFO.sub("", url)) for url in urls)
+    return sorted({url.rstrip("/") for url in bare})
+
+
 def redact_settings(value: Any, name: str = "") -> Any:
     """Settings with their URL credentials and secret options hidden, here and in later messages."""
     if isinstance(value, dict):

@@ -1,5 +1,6 @@
 """DuckDB for the sorts and joins that must not grow memory with the dataset."""
 
+import glob
 from pathlib import Path
 
 import duckdb
@@ -22,3 +23,8 @@ def connect(scratch: Path) -> duckdb.DuckDBPyConnection:
     database.execute(f"SET threads = least(current_setting('threads'), {_MOST_THREADS})")
     database.execute("SET enable_progress_bar = false")
     return database
+
+
+def literal_path(path: Path) -> str:
+    """DuckDB reads every path as a glob."""
+    return glob.escape(str(path))

@@ -98,7 +98,7 @@ class Job(Section):
     """The most requests in flight. Default: by engine."""
     request_timeout: float = Field(600, gt=0)
     """Seconds to wait for an answer before trying again."""
-    max_attempts: int = Field(5, ge=1)
+    max_attempts: int = Field(5, ge=2)
     """How often a row is tried, while the server answers others, before it fails."""
     outage_timeout: float | None = Field(None, gt=0)
     """Seconds to wait for a server that answers nothing. Default: 600, or 30 if it was never reached."""
@@ -114,6 +114,10 @@ class Job(Section):
     """The price of a million prompt tokens, for the estimate of `rowmill check`."""
     output_price: float | None = Field(None, ge=0)
     """The price of a million generated tokens, for the estimate of `rowmill check`."""
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if isinstance(self.url, str) else self.url or []
 
     @classmethod
     def from_file(cls, path: str | Path, **overrides: Any) -> "Job":
@@ -149,6 +153,8 @@ class Job(Section):
             raise ValueError("api_key_env takes the name of an environment variable, not the key itself.")
         if not self.model and not self.url:
             raise ValueError("there is no model. Set model to a Hugging Face name or a folder, or url to a server.")
+        if not all(url.startswith(("http://", "https://")) for url in self.urls):
+            raise ValueError("url must start with http:// or https://, as in http://127.0.0.1:8000/v1.")
         if self.scratch and "://" in self.scratch:
             raise ValueError("scratch must be a local or mounted folder, not a URL.")
         return self

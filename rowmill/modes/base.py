@@ -20,6 +20,8 @@ class Draft(NamedTuple):
     """Equal sampled requests are asked separately."""
     rank: int = 0
     """Requests go out by rank, lowest first, and then by body, which keeps shared prefixes together."""
+    scope: str = ""
+    """More that is part of this row's key, but is not sent. One line."""
 
 
 class Mode(ABC):

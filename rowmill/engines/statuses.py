@@ -1,0 +1,79 @@
+"""What an HTTP status means for the run."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import orjson
+
+from rowmill.errors import EngineDown, RetryLater, RowError, Throttled, Unreachable
+from rowmill.secrets import redact
+
+_KEY_REMEDY = "Check the key that api_key_env or api_key_block names."
+_QUOTA_REMEDY = "Raise the quota and run again: stored answers are kept."
+_NAME_REMEDY = "Check model and url against what the server offers."
+_TOO_LONG = ("context_length_exceeded", "input_tokens", "input_text")
+
+
+class Refused(RowError):
+    """A server's verdict on one request, with its reply for those who pass it on."""
+
+    def __init__(self, message: str, status: int, reply: bytes) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reply = reply
+
+
+def error_for(
+    server: str, status: int, headers: Mapping[str, str], reply: bytes, *, rows_choose_target: bool = False
+) -> Exception:
+    """With `rows_choose_target`, a 404 is about the model or path that one row names, and not about the job."""
+    details = _details(reply)
+    said = redact(" ".join(str(details.get("message") or reply.decode(errors="replace")).split()))[:500]
+    message = f"HTTP {status}: {said or 'no reason given'}"
+    codes = (details.get("code"), details.get("type"), details.get("param"))
+
+    def stop(remedy: str) -> EngineDown:
+        return EngineDown(f"{server} answered {message.rstrip('.')}. {remedy}")
+
+    if status == 402 or "insufficient_quota" in codes or "billing_hard_limit_reached" in codes:
+        return stop(_QUOTA_REMEDY)
+    if status in (401, 403, 407):
+        return stop(_KEY_REMEDY)
+    if (status in (404, 405) or "model_not_found" in codes) and not rows_choose_target:
+        return stop(_NAME_REMEDY)
+    if status < 400:
+        return stop(f"Set url to where it points: {redact(headers.get('Location', 'it does not say'))}")
+    if status == 429 or (status == 503 and "Retry-After" in headers):
+        return Throttled(message, _retry_after(headers))
+    if status in (502, 503, 504):
+        return Unreachable(message)
+    if status >= 500 or status in (408, 409, 425):
+        return RetryLater(message)
+    if status == 413 or any(code in _TOO_LONG for code in codes):
+        message = f"too long: {said}"
+    return Refused(message, status, reply)
+
+
+def _details(reply: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        match orjson.loads(reply):
+            case {"error": dict(error)}:
+                return error
+            case {"error": str(message)} | {"detail": str(message)}:
+                return {"message": message}
+            case dict(error):
+                return error
+    return {}
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    with suppress(KeyError, ValueError):
+        return max(0.0, float(headers["Retry-After-Ms"]) / 1000)
+    with suppress(KeyError, ValueError):
+        return max(0.0, float(headers["Retry-After"]))
+    with suppress(KeyError, ValueError):
+        return max(0.0, parsedate_to_datetime(headers["Retry-After"]).timestamp() - time.time())
+    return None

@@ -1,0 +1,105 @@
+"""`output_schema`: the Arrow type that a JSON Schema implies, and answers parsed into it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jsonschema_rs
+import pyarrow as pa
+
+from rowmill.datasets import JSON, jsontext
+from rowmill.errors import BadJob, RowError
+
+
+class _Shape(NamedTuple):
+    type: pa.DataType
+    convert: Callable[[Any], Any]
+
+
+def _integer(value: Any) -> int:
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{value} does not fit a 64-bit integer")
+    return int(value)
+
+
+def _text(value: str) -> str:
+    return value.encode(errors="replace").decode()
+
+
+_ANY = _Shape(JSON, lambda value: jsontext.dumps(value).decode())
+_SCALARS = {
+    "string": _Shape(pa.string(), _text),
+    "integer": _Shape(pa.int64(), _integer),
+    "number": _Shape(pa.float64(), float),
+    "boolean": _Shape(pa.bool_(), bool),
+}
+_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+
+
+class Structure:
+    """Where the schema leaves the type open (a union, recursion, free keys), that part is kept as JSON."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        try:
+            self._validator = jsonschema_rs.validator_for(schema, offline=True)
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            cause = str(error).splitlines()[0]
+            raise BadJob(f"output_schema: {cause}. Give a valid JSON Schema that holds all it refers to.") from error
+        self._root = schema
+        self.type, self._convert = self._shape(schema, ())
+
+    def parse(self, text: str) -> Any:
+        try:
+            value = jsontext.loads(text.encode())
+            self._validator.validate(value)
+            return None if value is None else self._convert(value)
+        except (ValueError, OverflowError, RecursionError) as error:
+            cause = getattr(error, "message", None) or str(error)
+            raise RowError(f"invalid output: {cause[:200]}. The answer was: {text}") from error
+
+    def _shape(self, schema: Any, within: tuple[str, ...]) -> _Shape:
+        if not isinstance(schema, dict):
+            return _ANY
+        if reference := schema.get("$ref"):
+            if reference in within or "properties" in schema:
+                return _ANY
+            return self._shape(self._resolve(reference), (*within, reference))
+        if options := [option for word in ("anyOf", "oneOf", "allOf") for option in schema.get(word, ())]:
+            options = [option for option in options if option != {"type": "null"}]
+            return self._shape(options[0], within) if len(options) == 1 and "properties" not in schema else _ANY
+        match sorted(_kinds(schema) - {"null"}):
+            case ["object"] if schema.get("properties") and not _has_free_keys(schema):
+                return _struct({name: self._shape(inner, within) for name, inner in schema["properties"].items()})
+            case ["array"] if "prefixItems" not in schema:
+                item = self._shape(schema.get("items"), within)
+                return _Shape(pa.list_(item.type), lambda items: [_apply(item, value) for value in items])
+            case ["integer", "number"]:
+                return _SCALARS["number"]
+            case [kind] if kind in _SCALARS:
+                return _SCALARS[kind]
+        return _ANY
+
+    def _resolve(self, reference: str) -> Any:
+        target: Any = self._root if reference.startswith("#") else None
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        return target
+
+
+def _kinds(schema: dict[str, Any]) -> set[str]:
+    if "type" in schema:
+        return {schema["type"]} if isinstance(schema["type"], str) else set(schema["type"])
+    values = [schema["const"]] if "const" in schema else schema.get("enum", [])
+    return {_KINDS.get(type(value), "other") for value in values} or ({"object"} if "properties" in schema else set())
+
+
+def _has_free_keys(schema: dict[str, Any]) -> bool:
+    return schema.get("additionalProperties", False) is not False or "patternProperties" in schema
+
+
+def _struct(shapes: dict[str, _Shape]) -> _Shape:
+    type = pa.struct({name: shape.type for name, shape in shapes.items()})
+    return _Shape(type, lambda value: {name: _apply(shape, value.get(name)) for name, shape in shapes.items()})
+
+
+def _apply(shape: _Shape, value: Any) -> Any:
+    return None if value is None else shape.convert(value)

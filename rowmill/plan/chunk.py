@@ -1,0 +1,50 @@
+"""A chunk: a small reference to a run of requests on disk."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from rowmill.blobs import read_blobs
+from rowmill.exchange import Request
+from rowmill.plan.keys import seed_of
+from rowmill.run import Run
+
+COLUMNS = ["key", "body_at", "body_size", "route", "attachments", "sampled", "occurrence", "round"]
+_READ_AHEAD = 128
+
+
+@dataclass(frozen=True)
+class Chunk:
+    name: str
+    path: Path
+    """An Arrow file of the requests that the store lacks, beside the blob file of their bodies."""
+    size: int
+    missing: int
+    digest: str = ""
+    """Of all of its keys, stored or not."""
+    probed: tuple[int, ...] = ()
+    """Positions in the file that the plan's probe has already asked."""
+
+    def table(self) -> pa.Table:
+        return pa.ipc.open_file(pa.memory_map(str(self.path))).read_all()
+
+    def requests(self, run: Run) -> Iterator[Request]:
+        if not self.missing:
+            return
+        position = 0
+        for batch in self.table().to_batches(_READ_AHEAD):
+            keys, offsets, sizes, *rest = (column.to_pylist() for column in batch.columns)
+            bodies = read_blobs(self.path.with_name("bodies"), offsets, sizes)
+            for key, body, route, attachments, sampled, occurrence, round in zip(keys, bodies, *rest, strict=True):
+                if body is not None and position not in self.probed:
+                    seed = seed_of(run, body, occurrence, round) if sampled else None
+                    yield Request(key, body, route, attachments, seed, round)
+                position += 1
+
+
+def write_chunk(name: str, path: Path, requests: pa.Table) -> Chunk:
+    with pa.ipc.new_file(str(path), requests.select(COLUMNS).schema) as writer:
+        writer.write_table(requests.select(COLUMNS))
+    return Chunk(name, path, len(requests), len(requests))

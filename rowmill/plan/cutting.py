@@ -1,0 +1,67 @@
+"""Cuts the ordered requests into chunks, and picks the few that go first."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from hashlib import sha256
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowmill.plan.chunk import COLUMNS, Chunk, write_chunk
+
+PROBE_SIZE = 8
+_SMALLEST_CHUNK = 2000
+_MOST_CHUNKS = 200
+
+
+def default_chunk_rows(requests: int) -> int:
+    """Grows by doubling, so that a growing input keeps its chunk size for long."""
+    rows = _SMALLEST_CHUNK
+    while requests > rows * _MOST_CHUNKS:
+        rows *= 2
+    return rows
+
+
+def cut(requests: Iterable[pa.RecordBatch], chunk_rows: int, folder: Path, salt: bytes) -> list[Chunk]:
+    """The batches have a `held` column. Held requests count toward a chunk's size and digest, and are not written."""
+    chunks = []
+    for number, pieces in groupby(_pieces(requests, chunk_rows), key=lambda numbered: numbered[0]):
+        path, digest, size, missing = folder / f"chunk-{number}.arrow", sha256(salt), 0, 0
+        writer = None
+        for _, piece in pieces:
+            digest.update(b"".join(piece["key"].to_pylist()))
+            wanted = piece.select(COLUMNS).filter(pc.invert(piece["held"]))
+            size, missing = size + len(piece), missing + len(wanted)
+            if len(wanted):
+                writer = writer or pa.ipc.new_file(str(path), wanted.schema)
+                writer.write_batch(wanted)
+        if writer:
+            writer.close()
+        chunks.append(Chunk(str(number + 1), path, size, missing, digest.hexdigest()))
+    return [replace(chunk, name=f"chunk {chunk.name} of {len(chunks)}") for chunk in chunks]
+
+
+def _pieces(batches: Iterable[pa.RecordBatch], chunk_rows: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    position = 0
+    for batch in batches:
+        while len(batch):
+            piece = batch.slice(0, chunk_rows - position % chunk_rows)
+            yield position // chunk_rows, piece
+            position, batch = position + len(piece), batch.slice(len(piece))
+
+
+def take_probe(chunks: list[Chunk], folder: Path) -> tuple[Chunk, list[Chunk]]:
+    """A few requests spread over the plan, and the chunks without them."""
+    total = sum(chunk.missing for chunk in chunks)
+    picks = np.unique(np.linspace(0, total - 1, PROBE_SIZE).round().astype(int)).tolist()
+    taken, rest, start = [], [], 0
+    for chunk in chunks:
+        probed = tuple(pick - start for pick in picks if start <= pick < start + chunk.missing)
+        if probed:
+            taken.append(chunk.table().take(list(probed)))
+        rest.append(replace(chunk, probed=probed))
+        start += chunk.missing
+    return write_chunk("probe", folder / "probe.arrow", pa.concat_tables(taken)), rest

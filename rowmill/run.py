@@ -1,0 +1,88 @@
+"""A job with everything pinned down: the one small reference that every stage takes."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from rowmill.engines import create_engine
+from rowmill.engines.model import pin_model
+from rowmill.exchange import Model
+from rowmill.job import Job
+from rowmill.modes import Mode, create_mode
+from rowmill.store import Index, Shelf, Store
+from rowmill.store.tags import Tags
+from rowmill.targets import Targets
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    model: Model
+    scratch: Path
+    tag: str
+    lineage: str
+    """The name under which the store knows this output, its samples and, if it is dated, its other dates."""
+    limit: int | None = None
+    retry_invalid: bool = False
+    read_only: bool = False
+
+    @classmethod
+    def prepare(
+        cls,
+        job: Job,
+        scratch: Path,
+        *,
+        limit: int | None = None,
+        fresh: bool = False,
+        retry_invalid: bool = False,
+        read_only: bool = False,
+        lineage: str | None = None,
+    ) -> "Run":
+        """Raises BadJob for all that can be told without reading the input."""
+        targets = Targets.of(job)
+        targets.refuse_overlap(job)
+        lineage = lineage or targets.name_in_store
+        store = Store(targets.store, read_only=read_only)
+        store.create()
+        tags = Tags(store, lineage)
+        renew = fresh and not tags.unfinished
+        model = pin_model(job, store, move=renew)
+        create_engine(job, model)
+        if renew:
+            tags.renew()
+        elif fresh:
+            log.info("Resuming the last --fresh run, which has not published yet.")
+        return cls(job, model, scratch, tags.current, lineage, limit, retry_invalid, read_only)
+
+    @property
+    def targets(self) -> Targets:
+        targets = Targets.of(self.job)
+        return targets if self.limit is None else targets.variant("sample")
+
+    @property
+    def store(self) -> Store:
+        return Store(self.targets.store, read_only=self.read_only)
+
+    @property
+    def shelf(self) -> Shelf:
+        return self.store.shelf(self.model)
+
+    @property
+    def index(self) -> Index:
+        return Index(self.shelf, self.scratch / "index")
+
+    @property
+    def claimant(self) -> str:
+        return self.lineage if self.limit is None else f"{self.lineage}.sample"
+
+    def folder(self, name: str) -> Path:
+        """A stage's own part of the scratch folder."""
+        (self.scratch / name).mkdir(exist_ok=True)
+        return self.scratch / name
+
+    def mode(self, schema: pa.Schema) -> Mode:
+        return create_mode(self.job, self.model, schema, self.folder("mode"))

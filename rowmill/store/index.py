@@ -1,0 +1,56 @@
+"""A run's local copy of a shelf, which DuckDB can join and no other run can change."""
+
+import json
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rowmill.sql import literal_path
+from rowmill.store.shelf import SCHEMA, Shelf
+
+_COLUMNS = [name for name in SCHEMA.names if name != "payload"]
+_SCHEMA = pa.schema([*(SCHEMA.field(name) for name in _COLUMNS), ("at", pa.int64()), ("size", pa.int64())])
+
+# The order is total and uses only what a fold preserves, so every reader picks the same one of two answers.
+_USABLE = """
+    SELECT key, finish_reason, prompt_tokens, completion_tokens, round, "at", size
+    FROM read_parquet($files)
+    WHERE max_tokens = $max_tokens OR (finish_reason = 'stop' AND max_tokens BETWEEN 1 AND $max_tokens)
+    QUALIFY row_number() OVER (PARTITION BY key ORDER BY round DESC, written, checkpoint, "at") = 1
+"""
+
+
+class Index:
+    def __init__(self, shelf: Shelf, folder: Path) -> None:
+        self._shelf = shelf
+        self._folder = folder
+        self.payloads = folder / "payloads"
+        """A blob file. It only grows, so an answer past an earlier size arrived after that moment."""
+
+    def refresh(self) -> None:
+        """Copies the files that it has not seen yet."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        seen_file = self._folder / "seen.json"
+        seen = set(json.loads(seen_file.read_text())) if seen_file.exists() else set()
+        part = self._folder / f"{len(self._parts())}.parquet"
+        with self.payloads.open("ab") as payloads, pq.ParquetWriter(part, _SCHEMA, compression="none") as writer:
+            for source in self._shelf.read_all(seen):
+                for group in range(source.num_row_groups):
+                    table = source.read_row_group(group)
+                    values = table["payload"].combine_chunks()
+                    sizes = pc.binary_length(values).to_numpy()
+                    offsets = payloads.tell() + np.cumsum(sizes) - sizes
+                    payloads.write(values.buffers()[2][: sizes.sum()])
+                    writer.write_table(pa.table([*table.select(_COLUMNS).columns, offsets, sizes], schema=_SCHEMA))
+        seen_file.write_text(json.dumps(sorted(seen)))
+
+    def load(self, database: duckdb.DuckDBPyConnection, max_tokens: int) -> None:
+        """Creates the table `answers`: for each key, the one answer that serves a job with this `Mode.max_tokens`."""
+        database.execute(f"CREATE TABLE answers AS {_USABLE}", {"files": self._parts(), "max_tokens": max_tokens})
+
+    def _parts(self) -> list[str]:
+        return [literal_path(path) for path in self._folder.iterdir() if path.suffix == ".parquet"]

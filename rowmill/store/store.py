@@ -1,0 +1,73 @@
+"""The store's root: its format version, its shelves, and the notes on pinned models and fresh tags."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from rowmill.errors import BadJob, StorageError
+from rowmill.exchange import Model
+from rowmill.files import Location
+from rowmill.store.shelf import Shelf
+
+FORMAT = 1
+_MARKER = "rowmill-store.json"
+
+
+def digest_of(value: Any) -> str:
+    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":"), default=str).encode()).hexdigest()
+
+
+class Store:
+    """A read-only store accepts notes and forgets them, so that a dry run can take the same path as a real one."""
+
+    def __init__(self, root: Location, *, read_only: bool = False) -> None:
+        self.root = root
+        self.read_only = read_only
+
+    def exists(self) -> bool:
+        """Raises BadJob for a store that a later Rowmill wrote."""
+        marker = self._read(self.root / _MARKER)
+        if marker and marker.get("format") != FORMAT:
+            raise BadJob(
+                f"{self.root}: this store has format {marker.get('format')}, and this Rowmill reads format {FORMAT}. "
+                "Upgrade Rowmill, or name another store."
+            )
+        return marker is not None
+
+    def create(self) -> None:
+        if not self.exists():
+            self._write(self.root / _MARKER, {"format": FORMAT})
+
+    def shelf(self, model: Model) -> Shelf:
+        # The name is only for people, so it leaves out what is not in the identity, such as a folder's path.
+        label = re.sub(r"[^A-Za-z0-9.]+", "-", str(model.identity.get("model") or model.engine))[-48:].strip("-.")
+        return Shelf(self.root / "answers" / f"{label}-{digest_of(model.identity)[:16]}")
+
+    def shelves(self) -> list[Shelf]:
+        return [Shelf(self.root / "answers" / name) for name in sorted((self.root / "answers").list())]
+
+    def note(self, kind: str, subject: Any) -> dict[str, Any] | None:
+        return self._read(self._note_file(kind, subject))
+
+    def write_note(self, kind: str, subject: Any, note: dict[str, Any]) -> None:
+        self._write(self._note_file(kind, subject), note)
+
+    def _note_file(self, kind: str, subject: Any) -> Location:
+        return self.root / kind / f"{digest_of(subject)[:32]}.json"
+
+    def _write(self, file: Location, value: dict[str, Any]) -> None:
+        if not self.read_only:
+            file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+    def _read(self, file: Location) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(file.read()))
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError) as error:
+            # Guessing could bring back answers that --fresh retired, or move a pinned model.
+            raise StorageError(
+                f"{file} is damaged. Restore it, or delete it to let Rowmill write a new one; no answer is in it."
+            ) from error
