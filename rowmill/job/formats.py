@@ -1,15 +1,50 @@
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rowmill.job.section import Section
+
+_DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "bar": "|", "pipe": "|"}
 
 
 class InputOptions(Section):
     """Settles what an input file leaves open. Ordinary files need none of these."""
 
-    format: str | None = None
-    """csv, tsv, jsonl, json, parquet, arrow or excel. Default: by the file's extension."""
+    format: Literal["csv", "tsv", "jsonl", "json", "parquet", "arrow", "excel"] | None = None
+    """The format of every input file. Default: by the file's extension."""
+    encoding: str | None = None
+    """The encoding of text files, such as cp1251 or shift_jis. Default: detected."""
+    delimiter: str | None = None
+    """The character between CSV cells, or comma, semicolon, tab or bar. Default: detected."""
+    quoting: Literal["standard", "backslash", "none"] | None = None
+    """Quotes enclose a cell and are doubled in it, are escaped with a backslash in it, or are plain text."""
+    header_line: int | None = Field(None, ge=0)
+    """The line that names the columns, from 1. 0 means none: they are column_1, column_2, ... Default: detected."""
+    sheet: str | int | None = None
+    """The worksheet to read, by name or by number from 1. Default: the only one that fits the job."""
+    decimal_mark: Literal[".", ","] | None = None
+    """Whether 1,234 in a declared number column is a thousand and more (.) or one and a bit (,)."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """Whether 01/02/2024 in a declared date column is in February (dmy) or in January (mdy)."""
+    max_record_mb: int = Field(64, ge=1, le=1024)
+    """The size of the largest record in a text file, in MiB."""
+
+    @field_validator("delimiter")
+    @classmethod
+    def _take_one_character(cls, value: str | None) -> str | None:
+        value = _DELIMITERS.get(value.lower(), value) if value else None
+        if value is not None and (len(value) != 1 or value in '"\r\n'):
+            raise ValueError("give one character other than a quote, or comma, semicolon, tab or bar.")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _take_a_known_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError(f"there is no encoding {value}. Use a name such as utf-8, cp1252 or shift_jis.") from None
+        return value or None
 
 
 class OutputOptions(Section):

@@ -1,0 +1,3 @@
+def check_type_names(schema): ...
+def declare(snapshot, job):
+    raise NotImplementedError("input_schema")

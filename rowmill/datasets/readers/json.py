@@ -1,0 +1,222 @@
+"""JSON Lines and JSON arrays. Each record's text is kept, so that it can pass through as it was written."""
+
+import json
+import re
+from collections.abc import Generator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import orjson
+
+from rowmill.datasets import jsontext
+from rowmill.datasets.readers.base import DEEPEST_NESTING, Broken, Chunk, JsonRows, excerpt
+from rowmill.datasets.readers.source import Source
+from rowmill.datasets.readers.text import Text, is_decoded
+from rowmill.errors import InputRefused
+
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_LINE_BREAK = re.compile(rb"[\r\n][ \t\r\n]*")
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_TOO_DEEP = Broken(f"it is nested more than {DEEPEST_NESTING} levels deep", "Flatten it.")
+_SCANNER = json.JSONDecoder(parse_int=str, parse_float=str)
+
+
+def read_lines(source: Source) -> Generator[Chunk, None, None]:
+    return _read(source, named_lines=True)
+
+
+def read_document(source: Source) -> Generator[Chunk, None, None]:
+    return _read(source, named_lines=False)
+
+
+def _read(source: Source, *, named_lines: bool) -> Generator[Chunk, None, None]:
+    """Names are often wrong, so the first lines say whether records come one a line."""
+    text = Text(source, assumed="utf-8")
+    text.read_more()
+    start = text.pending.lstrip()
+    first, _, rest = start.partition("\n")
+    first = first.rstrip()
+    if start.startswith("["):
+        is_lines = named_lines and first.endswith("]") and bool(rest.strip())
+    else:
+        is_lines = first != "{" and (named_lines or first.endswith("}"))
+    yield from _lines(text, source) if is_lines else _Document(text, source).chunks()
+
+
+def _lines(text: Text, source: Source) -> Generator[Chunk, None, None]:
+    line = 1
+    while True:
+        block = text.whole_lines()
+        text.pending = text.pending[len(block) :]
+        texts = block.encode(errors="surrogatepass").splitlines()
+        numbers: Sequence[int] = range(line, line + len(texts))
+        line += len(texts)
+        texts = [record.strip(b" \t") for record in texts]
+        if not all(texts):
+            numbers = [number for number, record in zip(numbers, texts, strict=True) if record]
+            texts = list(filter(None, texts))
+        if texts:
+            yield _chunk(texts, numbers, text, source)
+        if text.ended:
+            return
+        if len(text.pending) > source.record_limit:
+            raise source.too_large(line)
+        text.read_more()
+
+
+class _Document:
+    """An array of records, or records one after another, over any number of lines."""
+
+    def __init__(self, text: Text, source: Source) -> None:
+        self._text, self._source = text, source
+        self._at = 0
+        self._line = 1
+        self._texts: list[bytes] = []
+        self._lines: list[int] = []
+
+    def chunks(self) -> Generator[Chunk, None, None]:
+        while sign := (yield from self._next_sign()):
+            if sign != "[":
+                yield from self._take_record()
+                continue
+            self._at += 1
+            sign = yield from self._next_sign()
+            while sign != "]":
+                yield from self._take_record()
+                if (sign := (yield from self._next_sign())) == ",":
+                    self._at += 1
+                    sign = yield from self._next_sign()
+                elif sign != "]":
+                    raise self._refusal("a comma is missing after a record" if sign else "the array is never closed")
+            self._at += 1
+        yield from self._flush()
+
+    def _next_sign(self) -> Generator[Chunk, None, str]:
+        while True:
+            space = _SPACE.match(self._text.pending, self._at)
+            assert space is not None
+            self._advance(space.end())
+            if self._at < len(self._text.pending) or self._text.ended:
+                return self._text.pending[self._at : self._at + 1]
+            yield from self._read_more()
+
+    def _take_record(self) -> Generator[Chunk, None, None]:
+        while True:
+            pending = self._text.pending
+            try:
+                end = _SCANNER.raw_decode(pending, self._at)[1]
+                if end < len(pending) or self._text.ended:
+                    break
+            except RecursionError:
+                raise self._refusal(_TOO_DEEP.cause) from None
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(pending) - 16
+                if self._text.ended or not cut_short:
+                    yield from self._flush()
+                    self._advance(error.pos)
+                    raise self._refusal(f"it is not valid JSON ({error.msg.removesuffix(' at').lower()})") from None
+            if len(pending) - self._at > self._source.record_limit:
+                raise self._source.too_large(self._line)
+            yield from self._read_more()
+        self._texts.append(_LINE_BREAK.sub(b"", pending[self._at : end].encode(errors="surrogatepass")))
+        self._lines.append(self._line)
+        self._advance(end)
+
+    def _advance(self, end: int) -> None:
+        self._line += self._text.pending.count("\n", self._at, end)
+        self._at = end
+
+    def _read_more(self) -> Generator[Chunk, None, None]:
+        yield from self._flush()
+        self._text.pending, self._at = self._text.pending[self._at :], 0
+        self._text.read_more()
+
+    def _flush(self) -> Generator[Chunk, None, None]:
+        if self._texts:
+            yield _chunk(self._texts, self._lines, self._text, self._source)
+            self._texts, self._lines = [], []
+
+    def _refusal(self, cause: str) -> InputRefused:
+        # No record can be trusted to start after a fault in a document, so it cannot be marked and passed over.
+        near = excerpt(self._text.pending[self._at : self._at + 60].partition("\n")[0])
+        return InputRefused(f"{self._source.place(self._line)}: {cause}{near and ': ' + near}. Correct the file.")
+
+
+def _chunk(texts: list[bytes], lines: Sequence[int], text: Text, source: Source) -> Chunk:
+    if max(map(len, texts)) > source.record_limit:
+        raise source.too_large(next(n for n, t in zip(lines, texts, strict=True) if len(t) > source.record_limit))
+    records = _parse_ordinary(texts)
+    if records is not None:
+        return Chunk(JsonRows(texts, records, surrogates=False), lines)
+    records, broken = [], {}
+    for index, written in enumerate(texts):
+        # Files that were joined keep their byte order marks.
+        written = written.removeprefix(b"\xef\xbb\xbf")
+        ordinary = _parse_ordinary([written])
+        record = ordinary[0] if ordinary else _parse_carefully(written, text)
+        if isinstance(record, Broken):
+            broken[index], record = record, {}
+        records.append(record)
+        texts[index] = written if record else b"{}"
+    return Chunk(JsonRows(texts, records, surrogates=True), lines, broken)
+
+
+def _parse_ordinary(texts: list[bytes]) -> list[dict[str, Any]] | None:
+    """The records, if orjson can be trusted with every one of them."""
+    joined = b"\n".join(texts)
+    if jsontext.has_huge_integer(joined) or (_may_be_deep(joined) and any(map(_is_too_deep, texts))):
+        return None
+    try:
+        records = list(map(orjson.loads, texts))
+    except orjson.JSONDecodeError:
+        return None
+    if set(map(type, records)) != {dict} or not all(records):
+        return None
+    # orjson keeps the last of a repeated key, which then is missing from the records when they are written again.
+    return records if _count_keys(orjson.dumps(records)) == _count_keys(joined) else None
+
+
+def _count_keys(data: bytes) -> int:
+    return data.translate(None, b" \t").count(b'":')
+
+
+def _may_be_deep(joined: bytes) -> bool:
+    return max(map(len, joined.translate(None, _NOT_BRACKETS.replace(b"\n", b"")).split(b"\n"))) > DEEPEST_NESTING
+
+
+def _is_too_deep(written: bytes) -> bool:
+    if written.count(b"[") + written.count(b"{") <= DEEPEST_NESTING:
+        return False
+    brackets = _STRING.sub(b"", written).translate(None, _NOT_BRACKETS)
+    return any(depth > DEEPEST_NESTING for depth in accumulate(1 if sign in b"[{" else -1 for sign in brackets))
+
+
+def _parse_carefully(written: bytes, text: Text) -> dict[str, Any] | Broken:
+    line = written.decode(errors="surrogatepass")
+    if not is_decoded(line):
+        return text.undecodable(line)
+    if _is_too_deep(written):
+        return _TOO_DEEP
+    try:
+        record = json.loads(line, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at').lower()} at character {error.pos + 1}"
+        return Broken(f"it is not valid JSON ({cause})", "Correct or remove the line.", line)
+    except KeyError as error:
+        return Broken(f"it has the key {excerpt(error.args[0])} twice", "Keep one.", line)
+    except ValueError:
+        return Broken("it has an integer of more than 4,300 digits", "Put it in quotes.", line)
+    if not isinstance(record, dict):
+        return Broken("it is not a JSON object", 'Give each value a name, as in {"input": ...}.', line)
+    if not all(map(is_decoded, record)):
+        return Broken("a key has a lone surrogate", "Rename it.", line)
+    return record
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        if record.setdefault(key, value) != value:
+            raise KeyError(key)
+    return record

@@ -1,0 +1,26 @@
+from collections.abc import Generator, Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowmill.datasets.readers.arrow import chunks
+from rowmill.datasets.readers.base import BATCH_BYTES, BATCH_ROWS, Chunk
+from rowmill.datasets.readers.source import BLOCK, Source
+
+
+def read(source: Source) -> Generator[Chunk, None, None]:
+    file = source.seekable()
+    try:
+        # Without a buffer size, a whole column of a row group is read at once.
+        parquet = pq.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
+        yield from chunks(_batches(parquet), source)
+    except (pa.ArrowException, OSError) as error:
+        raise source.damaged("Parquet data", error) from error
+
+
+def _batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    rows = max(1, min(BATCH_ROWS, BATCH_BYTES // (row_bytes + 1)))
+    for group in range(parquet.num_row_groups):
+        yield from parquet.iter_batches(rows, row_groups=[group], use_threads=False)

@@ -1,0 +1,128 @@
+"""A dataset as a run holds it: local files that never change, and a small reference to them."""
+
+import heapq
+import uuid
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from rowmill.datasets import jsontext
+from rowmill.datasets.batch import Batch
+
+# The files of a snapshot's folder.
+DATA = "data"  # Each batch's bytes: an Arrow stream, or JSON lines.
+INDEX = "batches.jsonl"  # [rows, bytes, whether it is JSON] for each batch.
+ORIGINS = "files.jsonl"  # An Origin for each input file.
+LINES = "lines"  # Each row's line in its file, as int64.
+SCHEMA = "schema.arrow"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The rows that one file gave."""
+
+    start: int
+    rows: int
+    name: str
+    unit: str
+    delimiter: str | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Plain values only, so that it can pass between tasks."""
+
+    folder: str
+    rows: int
+    digest: str
+    """The SHA-256 of the one input file, of the digests of many, or of the rows read when a limit cut them short."""
+    files: int
+    declared: str | None = None
+    """An Arrow file of the columns that input_schema converted."""
+    extensions: tuple[str, ...] = ()
+    marks: tuple[str, ...] = ()
+
+    @property
+    def schema(self) -> pa.Schema:
+        schema = pa.ipc.read_schema(pa.py_buffer(Path(self.folder, SCHEMA).read_bytes()))
+        for path in self._layers:
+            with pa.OSFile(path) as file:
+                for field in pa.ipc.open_file(file).schema:
+                    index = schema.get_field_index(field.name)
+                    schema = schema.append(field) if index < 0 else schema.set(index, field).remove_metadata()
+        return schema
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[Batch]:
+        """The rows in order, cut at the same places on every call. Raises KeyError for an unknown column."""
+        schema = self.schema.remove_metadata()
+        if columns is not None:
+            schema = pa.schema([schema.field(name) for name in dict.fromkeys(columns)])
+        asked = schema.names
+        with ExitStack() as stack:
+            # Read, not mapped: mapped pages would count as the process's memory.
+            data = stack.enter_context(pa.OSFile(str(Path(self.folder, DATA))))
+            layers = {path: pa.ipc.open_file(stack.enter_context(pa.OSFile(path))) for path in self._layers}
+            layers = {path: layer for path, layer in layers.items() if set(layer.schema.names) & set(asked)}
+            layered = {name for layer in layers.values() for name in layer.schema.names}
+            added = {name for path in self.extensions if path in layers for name in layers[path].schema.names}
+            marks = heapq.merge(*map(_json_lines, self.marks), key=lambda mark: mark[0])
+            mark, start, offset = next(marks, None), 0, 0
+            for number, (rows, size, is_json) in enumerate(_json_lines(Path(self.folder, INDEX))):
+                tables, written = [], None
+                if columns is None or not layered.issuperset(asked):
+                    data.seek(offset)
+                    if is_json:
+                        written = data.read(size)
+                    else:
+                        tables.append(pa.ipc.open_stream(data.read_buffer(size)).read_all())
+                tables += [pa.Table.from_batches([layer.get_batch(number)]) for layer in layers.values()]
+                assert all(len(table) == rows for table in tables), "added columns are out of step with the rows"
+                held = {name: cells for t in tables for name, cells in zip(t.column_names, t.columns, strict=True)}
+                problems: dict[int, str] = {}
+                while mark is not None and mark[0] < start + rows:
+                    problems.setdefault(mark[0] - start, mark[1])
+                    mark = next(marks, None)
+                cells = {name: held[name] for name in asked if name in held}
+                extra = tuple(name for name in asked if name in added)
+                yield Batch(start, rows, schema, problems, cells, written, extra, whole=columns is None)
+                start, offset = start + rows, offset + size
+
+    def origins(self) -> Iterator[Origin]:
+        return (Origin(**origin) for origin in _json_lines(Path(self.folder, ORIGINS)))
+
+    def place(self, row: int) -> str:
+        """Where a row, counted from 0, came from, as in `reviews.csv line 7`."""
+        origin = next(origin for origin in self.origins() if row < origin.start + origin.rows)
+        with Path(self.folder, LINES).open("rb") as lines:
+            lines.seek(8 * row)
+            return f"{origin.name} {origin.unit} {array('q', lines.read(8))[0]}".lstrip()
+
+    def extended(self, path: Path) -> "Snapshot":
+        """The same rows, with the columns of an Arrow IPC file that has one record batch for each batch."""
+        return replace(self, extensions=(*self.extensions, str(path)))
+
+    def marked(self, problems: Iterable[tuple[int, str]]) -> "Snapshot":
+        """The same rows with more problems, given in order of row. A row keeps its first."""
+        path = Path(self.folder, f"marks-{uuid.uuid4().hex}.jsonl")
+        with path.open("wb") as file:
+            file.writelines(jsontext.dumps([int(row), why]) + b"\n" for row, why in problems)
+        return replace(self, marks=(*self.marks, str(path)))
+
+    @property
+    def _layers(self) -> list[str]:
+        return [*filter(None, [self.declared]), *self.extensions]
+
+
+def _json_lines(path: str | Path) -> Iterator[Any]:
+    with open(path, "rb") as file:
+        for line in file:
+            try:
+                yield orjson.loads(line)
+            except orjson.JSONDecodeError:
+                yield jsontext.loads(line)
