@@ -1,6 +1,7 @@
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rowmill.job.section import Section
 
@@ -9,10 +10,27 @@ class Checks(Section):
     """What the input must satisfy before a model loads, and the output before it is published."""
 
     input: list[dict[str, Any] | str] | str = Field(default_factory=list)
-    """Great Expectations expectations as {type, kwargs}, names of ready suites, or paths of saved suites."""
+    """Great Expectations expectations as {type, kwargs}, or paths of saved suites."""
     output: list[dict[str, Any] | str] | str = Field(default_factory=list)
-    """The same, for the input's columns together with the added ones."""
+    """The same, over all columns, or ready suites: no_empty_answers, {suite: labels_from, values: [pos, neg]}."""
     max_failed_fraction: float = Field(0.01, ge=0, le=1)
     """The output is not published when more than this share of its rows failed."""
     on_invalid: Literal["refuse", "mark"] = "refuse"
     """Whether a broken record, or a row that breaks an input check, refuses the input or becomes a failed row."""
+
+    @field_validator("input", "output", mode="before")
+    @classmethod
+    def _take_one_or_many(cls, given: Any) -> Any:
+        if given is None or given == "":
+            return []
+        if isinstance(given, str | Path):
+            return str(given)
+        return [_as_entry(one) for one in (given if isinstance(given, list | tuple) else [given])]
+
+
+def _as_entry(given: Any) -> Any:
+    """Python callers may pass Great Expectations' own expectations and suites; a job holds only their JSON."""
+    saved = getattr(given, "configuration", given)
+    if hasattr(saved, "to_json_dict"):
+        return saved.to_json_dict()
+    return str(given) if isinstance(given, Path) else given

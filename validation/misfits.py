@@ -1,0 +1,60 @@
+"""Checks that would give a meaningless verdict on a column of the wrong type, such as numbers that are still text."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from rowmill.job import Job
+from rowmill.validation.check import Check
+from rowmill.validation.column_types import EXPECTATIONS as TYPE_EXPECTATIONS
+from rowmill.validation.column_types import is_list, is_text
+from rowmill.validation.fields import CannotRun, Field
+
+_ARITHMETIC = ("_mean_", "_median_", "_stdev_", "_sum_", "_quantile_", "_z_scores_", "_outliers")
+_BOUNDED = tuple(f"expect_column_{what}_to_be_between" for what in ("values", "min", "max"))
+_ORDERED = ("_increasing", "_decreasing", "_greater_than_b")
+
+
+def refuse_misfit(job: Job, check: Check, fields: Mapping[str, Field], types: Mapping[str, pa.DataType]) -> None:
+    """Raises CannotRun."""
+    in_set = check.get("value_set") or []
+    bounds = [check.get("min_value"), check.get("max_value")] if check.name in _BOUNDED else []
+    numeric = any(word in check.name for word in _ARITHMETIC) or any(isinstance(b, int | float) for b in bounds)
+    if check.name.endswith(("_be_equal", "_greater_than_b")):
+        numeric = any(pa.types.is_integer(types[name]) or pa.types.is_floating(types[name]) for name in check.columns)
+    for name, field in fields.items():
+        judged, kind = name in check.columns, types[name]
+        if is_text(kind):
+            if (judged and numeric) or (check.condition and name in check.condition.compared_with_numbers):
+                raise CannotRun(f"{field} is text, and the check needs numbers. {_declare(job, field, 'float')}.")
+            if judged and check.name in _BOUNDED:
+                raise CannotRun(f"{field} is text, and the check needs dates. {_declare(job, field, 'date')}.")
+            if judged and in_set and all(isinstance(value, int | float) for value in in_set):
+                wanted = type(in_set[0]).__name__
+                raise CannotRun(
+                    f"{field} is text, and the set holds none. {_declare(job, field, wanted)}, or quote the values."
+                )
+        elif judged and (in_set or numeric) and pa.types.is_struct(kind):
+            raise CannotRun(f"{field} has fields. Name one of them, as in {field}.{next(iter(kind.names), 'name')}.")
+        elif judged and (in_set or numeric) and is_list(kind):
+            raise CannotRun(f"{field} holds lists. Name their items, as {field}[].")
+
+
+def hint(job: Job, check: Check, fields: Mapping[str, Field], types: Mapping[str, pa.DataType]) -> str:
+    """A sentence for a broken check whose column's type is the likely cause, or nothing."""
+    for name in check.columns:
+        if is_text(types[name]) and check.name.endswith(_ORDERED):
+            return f" {fields[name]} is text, so 10 comes before 9. {_declare(job, fields[name], 'int')}."
+        if is_text(types[name]) and check.name in TYPE_EXPECTATIONS:
+            return f" {_declare(job, fields[name], 'int')}."
+        if is_list(types[name]) and "_lengths_" in check.name:
+            return " Great Expectations measures a list's printed form, not its number of items."
+    return ""
+
+
+def _declare(job: Job, field: Field, kind: str) -> str:
+    if field.column == job.output_column:
+        return "Give the answer a type with output_schema"
+    if field.steps:
+        return "Change its type in the input"
+    return f"Declare its type, as in input_schema: {{{field}: {kind}}}"
