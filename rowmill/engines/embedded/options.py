@@ -1,0 +1,64 @@
+"""The `engine_options` of the transformers engine. Where vLLM has the same option, it has vLLM's name."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from rowmill.errors import BadJob, did_you_mean
+from rowmill.job import Job
+
+_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | None = None
+    batch_size: int | None = Field(None, ge=1)
+    threads: int | None = Field(None, ge=1)
+    max_model_len: int | None = Field(None, ge=1)
+    trust_remote_code: bool = False
+    attn_implementation: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _usual_spellings(cls, value: Any) -> Any:
+        return _DTYPES.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("batch_size", mode="before")
+    @classmethod
+    def _auto_is_unset(cls, value: Any) -> Any:
+        return None if value == "auto" else value
+
+    @classmethod
+    def of(cls, job: Job) -> "Options":
+        """Raises BadJob for anything in the job that this engine cannot honour."""
+        given = {name.replace("-", "_"): value for name, value in job.engine_options.items() if value is not None}
+        for name in given.keys() - cls.model_fields.keys():
+            hint = did_you_mean(name, cls.model_fields) or f" It has {', '.join(cls.model_fields)}."
+            raise BadJob(f"engine_options: the transformers engine has no option {name}.{hint}")
+        try:
+            options = cls(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            wanted = "Use auto, cpu, mps, cuda or cuda:N" if first["loc"][0] == "device" else first["msg"]
+            raise BadJob(f"engine_options.{first['loc'][0]} cannot be {first['input']!r}. {wanted}.") from None
+        options._refuse_contradictions(job)
+        return options
+
+    def _refuse_contradictions(self, job: Job) -> None:
+        if self.device_map and self.device != "auto":
+            raise BadJob("engine_options: device and device_map both say where the model goes. Keep one.")
+        if self.mm_processor_kwargs and not job.image_column:
+            raise BadJob("engine_options.mm_processor_kwargs has no effect without image_column. Remove it.")
+        if self.default_chat_template_kwargs and job.mode != "generate":
+            raise BadJob(f"engine_options.default_chat_template_kwargs has no effect in mode {job.mode}. Remove it.")
+        for name in ("min_tokens", "ignore_eos"):
+            if job.output_schema and getattr(job.sampling, name):
+                raise BadJob(
+                    f"sampling.{name} would go on past the end of the JSON that output_schema asks for. Keep one."
+                )
