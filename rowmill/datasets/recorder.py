@@ -27,7 +27,8 @@ class Recorder(ExitStack):
         self.rows = 0
         self.columns = Columns()
         self._files = 0
-        self._file_start = 0
+        self._batches = 0
+        self._file_start = (0, 0, (0, 0))
 
     def __enter__(self) -> Self:
         names = (DATA, INDEX, LINES, ORIGINS, _MARKS)
@@ -50,11 +51,13 @@ class Recorder(ExitStack):
         for index, why in sorted(chunk.problems.items()):
             self._log(_MARKS, [self.rows + index, why])
         self.rows += len(chunk)
+        self._batches += 1
 
     def end_file(self, name: str, unit: str, delimiter: str | None = None) -> None:
-        self._log(ORIGINS, Origin(self._file_start, self.rows - self._file_start, name, unit, delimiter))
+        row, batch, offsets = self._file_start
+        self._log(ORIGINS, Origin(row, self.rows - row, name, unit, delimiter, batch, offsets))
         self._files += 1
-        self._file_start = self.rows
+        self._file_start = (self.rows, self._batches, (self._open[INDEX].tell(), self._open[DATA].tell()))
 
     def finish(self, digest: str | None = None) -> Snapshot:
         """Without a digest, the rows' own stands in."""

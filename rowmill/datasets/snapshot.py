@@ -32,6 +32,10 @@ class Origin:
     name: str
     unit: str
     delimiter: str | None
+    batch: int
+    """The number of its first batch."""
+    offsets: tuple[int, int]
+    """Where that batch is in the index and in the data."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,13 @@ class Snapshot:
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[Batch]:
         """The rows in order, cut at the same places on every call. Raises KeyError for an unknown column."""
+        return self._batches(columns, Origin(0, self.rows, "", "", None, 0, (0, 0)))
+
+    def batches_of(self, origin: Origin, columns: Sequence[str]) -> Iterator[Batch]:
+        """The batches of one input file."""
+        return self._batches(columns, origin)
+
+    def _batches(self, columns: Sequence[str] | None, origin: Origin) -> Iterator[Batch]:
         schema = self.schema.remove_metadata()
         if columns is not None:
             schema = pa.schema([schema.field(name) for name in dict.fromkeys(columns)])
@@ -72,8 +83,12 @@ class Snapshot:
             layered = {name for layer in layers.values() for name in layer.schema.names}
             added = {name for path in self.extensions if path in layers for name in layers[path].schema.names}
             marks = heapq.merge(*map(_json_lines, self.marks), key=lambda mark: mark[0])
-            mark, start, offset = next(marks, None), 0, 0
-            for number, (rows, size, is_json) in enumerate(_json_lines(Path(self.folder, INDEX))):
+            mark = next((mark for mark in marks if mark[0] >= origin.start), None)
+            start, offset = origin.start, origin.offsets[1]
+            index = _json_lines(Path(self.folder, INDEX), origin.offsets[0])
+            for number, (rows, size, is_json) in enumerate(index, origin.batch):
+                if start == origin.start + origin.rows:
+                    return
                 tables, written = [], None
                 if columns is None or not layered.issuperset(asked):
                     data.seek(offset)
@@ -96,9 +111,9 @@ class Snapshot:
     def origins(self) -> Iterator[Origin]:
         return (Origin(**origin) for origin in _json_lines(Path(self.folder, ORIGINS)))
 
-    def place(self, row: int) -> str:
+    def place(self, row: int, origin: Origin | None = None) -> str:
         """Where a row, counted from 0, came from, as in `reviews.csv line 7`."""
-        origin = next(origin for origin in self.origins() if row < origin.start + origin.rows)
+        origin = origin or next(origin for origin in self.origins() if row < origin.start + origin.rows)
         with Path(self.folder, LINES).open("rb") as lines:
             lines.seek(8 * row)
             return f"{origin.name} {origin.unit} {array('q', lines.read(8))[0]}".lstrip()
@@ -119,8 +134,9 @@ class Snapshot:
         return [*filter(None, [self.declared]), *self.extensions]
 
 
-def _json_lines(path: str | Path) -> Iterator[Any]:
+def _json_lines(path: str | Path, offset: int = 0) -> Iterator[Any]:
     with open(path, "rb") as file:
+        file.seek(offset)
         for line in file:
             try:
                 yield orjson.loads(line)

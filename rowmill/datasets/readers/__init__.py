@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from functools import partial
 
-from rowmill.datasets.readers import arrow, delimited, json, parquet
+from rowmill.datasets.readers import arrow, delimited, excel, json, parquet
 from rowmill.datasets.readers.base import Chunk
 from rowmill.datasets.readers.source import Source
 from rowmill.errors import InputRefused
@@ -18,6 +18,7 @@ FORMATS: dict[str, tuple[Reader, str]] = {
     "json": (json.read_document, ".json"),
     "parquet": (parquet.read, ".parquet .parq .pq"),
     "arrow": (arrow.read, ".arrow .arrows .feather .ipc"),
+    "excel": (excel.read, ".xlsx .xlsm .xls"),
 }
 EXTENSIONS = {extension: name for name, (_, extensions) in FORMATS.items() for extension in extensions.split()}
 
@@ -25,6 +26,8 @@ _SIGNATURES = {
     b"PAR1\x15": "parquet",
     b"ARROW1\0\0": "arrow",
     b"\xff\xff\xff\xff": "arrow",
+    b"PK\x03\x04": "excel",
+    b"\xd0\xcf\x11\xe0": "excel",
 }
 
 

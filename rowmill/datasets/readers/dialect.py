@@ -63,9 +63,9 @@ class _Reading:
         return [row for row in self.rows[self.header.index + 1 :] if "".join(row).strip()]
 
     @property
-    def score(self) -> tuple[int, bool, float]:
+    def score(self) -> tuple[int, bool, float, int]:
         fitting = sum(len(row) == len(self.names) for row in self.body) / len(self.body) if self.body else 1
-        return self.header.matches, len(self.names) > 1, fitting
+        return self.header.matches, len(self.names) > 1, fitting, -self.header.index
 
 
 def split_lines(text: str) -> list[str]:

@@ -39,24 +39,29 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header 
     def matches(index: int) -> int:
         return len(names.intersection(loose(cell) for cell in rows[index] if len(cell) < 500))
 
-    best = max((index for index in used[:DEEPEST_HEADER] if is_under_a_title(index)), key=matches)
-    if matches(best) and (filled[best] > 1 or len(rows[best]) == 1):
-        return Header(best, matches(best))
+    def heads_a_table(index: int) -> bool:
+        below = [other for other in used if other > index]
+        even = sum(len(rows[other]) == len(rows[index]) for other in below) > 0.8 * len(below)
+        # Prose has spaces after its commas, and data has bare numbers.
+        plain = not any(cell.startswith(" ") or _NUMBER_OR_DATE.fullmatch(cell) for cell in rows[index])
+        return filled[index] > 1 and even and (plain or matches(index) > 1)
+
+    candidates = [index for index in used[:DEEPEST_HEADER] if is_under_a_title(index)]
+    best = max(candidates, key=matches)
     if matches(best):
-        # A title can be a column's name too.
-        wider = [i for i in used[:DEEPEST_HEADER] if filled[i] > 1 and is_under_a_title(i) and matches(i)]
-        return Header(wider[0] if wider else best, matches(best))
+        # A title, or a heading over a group of columns, can be a column's name too.
+        wider = (i for i in candidates if filled[i] > filled[best] and matches(i) == matches(best) and heads_a_table(i))
+        is_sparse = filled[best] == 1 or not all(rows[best][1:])
+        return Header(next(wider, best) if is_sparse else best, matches(best))
+    first = used[0]
     usual = Counter(filled[index] for index in used).most_common(1)[0][0]
-    for index in used[:DEEPEST_HEADER]:
-        if filled[index] > 1 and (filled[index] >= usual or all(filled[index + 1 : index + 4])):
-            # pandas leaves the index's name empty, and a header has no bare numbers where data has.
-            is_header = not any(_NUMBER_OR_DATE.fullmatch(cell) for cell in rows[index])
-            titled = is_under_a_title(index) and bool(rows[used[0]][0].strip() or not filled[index - 1])
-            if is_header and titled and (filled[used[0]] == 1 or not filled[index - 1]):
-                return Header(index, 0)
-            if filled[index] >= usual:
-                break
-    return Header(used[0], 0)
+    # pandas leaves the name of the index empty, which is no sign of a title.
+    is_lone = filled[first] == 1 and bool(rows[first][0].strip() or len(rows[first]) > 2)
+    for index in candidates[1:]:
+        set_apart = not filled[index - 1] and filled[first] < filled[index]
+        if (is_lone or set_apart) and filled[index] >= usual and heads_a_table(index):
+            return Header(index, 0)
+    return Header(first, 0)
 
 
 def column_names(header: Sequence[str], rows: Sequence[Sequence[str]], place: str) -> dict[int, str]:
