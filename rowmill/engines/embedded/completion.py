@@ -1,7 +1,6 @@
 """One answer as it grows, and the rules that end it. They are vLLM's."""
 
 from collections.abc import Callable, Collection, Sequence
-from os.path import commonprefix
 
 import orjson
 
@@ -64,8 +63,9 @@ class Completion:
         return text[: starts[min(found, key=lambda stop: starts[stop] + len(stop))]] if found else None
 
     def _text(self) -> str:
+        before = self._decode(self._context)
         whole = self._decode(self._context + self._tokens)
-        return whole[len(commonprefix([whole, self._decode(self._context)])) :]
+        return whole[len(before) :] if whole.startswith(before) else self._decode(self._tokens)
 
     def _finish(self, text: str, reason: str) -> None:
         self.result = Answer(orjson.dumps([text]), reason, len(self.prompt), len(self._tokens))

@@ -44,7 +44,7 @@ class Generator(Runner):
             pad_token_id=pad_token,
             bos_token_id=own.bos_token_id,
             decoder_start_token_id=own.decoder_start_token_id,
-            forced_bos_token_id=None if job.output_schema else own.forced_bos_token_id,
+            forced_bos_token_id=own.forced_bos_token_id if job.output_schema is None else None,
         )
         sees = auto_class is transformers.AutoModelForImageTextToText
         self._prompts = (VisionPrompts if sees else TextPrompts)(job, checkpoint, pad_token)
@@ -52,18 +52,20 @@ class Generator(Runner):
         self._decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         self._vocabulary = checkpoint.config.get_text_config(decoder=True).vocab_size
         self._grammar = None
-        if job.output_schema:
+        if job.output_schema is not None:
             require("output_schema on the transformers engine", "transformers", "llguidance")
             from rowmill.engines.embedded.grammar import Grammar
 
             self._grammar = Grammar(job.output_schema, tokenizer, self._vocabulary, self._end_tokens)
 
-    def limits(self) -> BatchLimits:
+    def tokens_that_fit(self) -> int:
         checkpoint = self.checkpoint
-        kind = checkpoint.device.type
         # A CPU that runs out kills the process instead of raising an error, so it gets the wider margin.
-        memory = free_memory(checkpoint.device) * (0.8 if kind == "cuda" else 0.4)
-        tokens = max(1, int(memory // (checkpoint.cache_bytes() + checkpoint.activation_bytes())))
+        memory = free_memory(checkpoint.device) * (0.8 if checkpoint.device.type == "cuda" else 0.4)
+        return max(1, int(memory // (checkpoint.cache_bytes() + checkpoint.activation_bytes())))
+
+    def limits(self) -> BatchLimits:
+        kind, tokens = self.checkpoint.device.type, self.tokens_that_fit()
         rows = (_MOST_IMAGE_ROWS if self._job.image_column else _MOST_ROWS).get(kind, 8)
         if kind == "cpu":
             return BatchLimits(rows, min(tokens, _MOST_CPU_TOKENS), padding=0.15, free_padding=256)

@@ -58,7 +58,7 @@ class Options(BaseModel):
         if self.default_chat_template_kwargs and job.mode != "generate":
             raise BadJob(f"engine_options.default_chat_template_kwargs has no effect in mode {job.mode}. Remove it.")
         for name in ("min_tokens", "ignore_eos"):
-            if job.output_schema and getattr(job.sampling, name):
+            if job.output_schema is not None and getattr(job.sampling, name):
                 raise BadJob(
                     f"sampling.{name} would go on past the end of the JSON that output_schema asks for. Keep one."
                 )

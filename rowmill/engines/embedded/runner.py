@@ -32,6 +32,10 @@ class Runner(ABC):
     checkpoint: "Checkpoint"
 
     @abstractmethod
+    def tokens_that_fit(self) -> int:
+        """A cautious estimate of the largest batch that the device's free memory holds."""
+
+    @abstractmethod
     def limits(self) -> BatchLimits:
         """The batches that suit this model on this device."""
 

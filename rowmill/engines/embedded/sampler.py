@@ -72,7 +72,7 @@ class Sampler:
                 self._seen[row, [token for token in completion.prompt if token < scores.shape[1]]] = True
 
     def _perturbed(self, scores: torch.Tensor) -> torch.Tensor:
-        """Scores with Gumbel noise, whose largest is a sample. Rounding changes it far less often than a running sum."""
+        """Scores with Gumbel noise, whose largest is a sample. Rounding sways it far less than a running sum."""
         sampling = self._sampling
         scores = scores / max(sampling.temperature, _LEAST_TEMPERATURE)
         if sampling.top_k:

@@ -1,0 +1,42 @@
+"""From a classifier's logits to its answer, in the same way on every engine."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import orjson
+
+from rowmill.errors import RowError
+
+OVERFLOW = "model error: its output is not a finite number. Set engine_options.dtype to float32."
+
+
+class Labels:
+    """Takes the model's `config.json`. Probabilities follow transformers' text-classification pipeline."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._names = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+        self._problem = config.get("problem_type")
+
+    def payloads(self, logits: np.ndarray) -> list[bytes | RowError]:
+        """One for each line of float32 logits."""
+        with np.errstate(all="ignore"):
+            probabilities = self._probabilities(logits)
+        lines = zip(logits.argmax(axis=1).tolist(), logits, probabilities, np.isfinite(logits).all(axis=1), strict=True)
+        return [
+            orjson.dumps(
+                {"label": self._names.get(best, f"LABEL_{best}"), "logits": line, "probabilities": chances},
+                option=orjson.OPT_SERIALIZE_NUMPY,
+            )
+            if finite
+            else RowError(OVERFLOW)
+            for best, line, chances, finite in lines
+        ]
+
+    def _probabilities(self, logits: np.ndarray) -> Any:
+        if self._problem == "regression":
+            return [None] * len(logits)
+        if self._problem == "multi_label_classification" or logits.shape[1] == 1:
+            return 1 / (1 + np.exp(-logits))
+        powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return powers / powers.sum(axis=1, keepdims=True)

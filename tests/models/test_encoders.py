@@ -1,0 +1,145 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Dense, Normalize, Transformer
+from sentence_transformers.sentence_transformer.modules import LayerNorm, Pooling
+
+from rowmill.errors import BadJob
+from support.embedded import BASE, SCORER, SENTENCES, SENTIMENT, SMALL, ask, save_untrained
+
+TEXTS = [
+    "Superb.",
+    "A dull, lifeless FILM that wastes its cast.",
+    "  Café crème, 世界 and 🙂  ",
+    "It starts slowly, but " + "scene after scene wins you over, and " * 4 + "the ending is a joy.",
+]
+LONG = "The river turns the wheel, and the wheel turns the stones. " * 60
+ONE_BATCH = {"batch_size": 16}
+
+
+def classify(model, texts, **fields):
+    answers = ask(model, [{"text": text} for text in texts], mode="classify", **fields)
+    return [answer if isinstance(answer, Exception) else json.loads(answer.payload) for answer in answers]
+
+
+def embed(model, texts, **fields):
+    answers = ask(model, [{"text": text} for text in texts], mode="embed", **fields)
+    return [answer if isinstance(answer, Exception) else np.frombuffer(answer.payload, "<f4") for answer in answers]
+
+
+def assert_classifies_as_the_pipeline_does(model):
+    pipeline = transformers.pipeline("text-classification", model=str(model))
+    names = pipeline.model.config.id2label
+    for text, answer in zip(TEXTS, classify(model, TEXTS, engine_options=ONE_BATCH), strict=True):
+        scores = pipeline(text, top_k=None)
+        logits = pipeline(text, top_k=None, function_to_apply="none")
+        assert answer["label"] == scores[0]["label"]
+        for field, expected in (("probabilities", scores), ("logits", logits)):
+            by_label = {names[index]: value for index, value in enumerate(answer[field])}
+            assert by_label == pytest.approx({item["label"]: item["score"] for item in expected}, abs=1e-4)
+
+
+@pytest.mark.parametrize("model", [SENTIMENT, SCORER])
+def test_labels_logits_and_probabilities_are_those_of_the_pipeline(model):
+    assert_classifies_as_the_pipeline_does(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "tokenizer", "settings"),
+    [
+        ("bert", SENTENCES, {"problem_type": "multi_label_classification"}),
+        ("llama", BASE, {}),
+        ("llama", BASE, {"pad_token_id": 50256}),
+    ],
+    ids=["multi-label", "decoder with no padding token", "decoder"],
+)
+def test_other_kinds_of_classifier_agree_with_the_pipeline(tmp_path, family, tokenizer, settings):
+    auto_class = "AutoModelForSequenceClassification"
+    folder = save_untrained(tmp_path, family, auto_class, tokenizer, num_labels=3, **SMALL, **settings)
+    assert_classifies_as_the_pipeline_does(folder)
+
+
+def test_a_regression_model_gives_its_value_and_no_probabilities(tmp_path):
+    settings = SMALL | {"num_labels": 1, "problem_type": "regression"}
+    folder = save_untrained(tmp_path, "bert", "AutoModelForSequenceClassification", SENTENCES, **settings)
+    [answer] = classify(folder, TEXTS[:1])
+    [expected] = transformers.pipeline("text-classification", model=str(folder))(TEXTS[0])
+    assert (answer["logits"], answer["probabilities"]) == (pytest.approx([expected["score"]], abs=1e-5), None)
+
+
+def test_a_model_with_no_trained_head_is_refused_instead_of_answering_at_random():
+    with pytest.raises(BadJob, match="was not trained to classify text"):
+        classify(SENTENCES, TEXTS)
+
+
+def test_embeddings_are_those_of_sentence_transformers_which_always_truncates():
+    texts = [*TEXTS, LONG, LONG * 200, " " * 20_000 + LONG]
+    expected = SentenceTransformer(SENTENCES).encode(texts)
+    np.testing.assert_allclose(embed(SENTENCES, texts, truncate=True), expected, atol=1e-5)
+
+
+def test_text_past_the_models_own_length_fails_its_row_unless_truncated():
+    fits, too_long, huge = embed(SENTENCES, ["a " * 254, "a " * 255, LONG * 200])
+    assert fits.shape == (384,)
+    assert str(too_long) == str(huge)
+    assert str(too_long) == "too long: the text has more than the model's 256 tokens. Set truncate to cut it."
+
+
+def test_positions_that_roberta_reserves_do_not_count_as_room(tmp_path):
+    folder = save_untrained(tmp_path, "roberta", "AutoModel", SENTENCES, **SMALL)
+    assert ask(folder, [{"text": LONG}], mode="embed", truncate=True)[0].prompt_tokens == 127
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return str(save_untrained(tmp_path_factory.mktemp("encoder"), "bert", "AutoModel", SENTENCES, **SMALL))
+
+
+def assert_embeds_as_sentence_transformers_does(folder):
+    expected = SentenceTransformer(str(folder)).encode(TEXTS, batch_size=1)
+    np.testing.assert_allclose(embed(folder, TEXTS, truncate=True, engine_options=ONE_BATCH), expected, atol=1e-4)
+
+
+def test_every_pooling_dense_layer_and_norm_is_followed(tmp_path, encoder):
+    modules = [
+        Transformer(encoder, max_seq_length=24),
+        Pooling(32, Pooling.POOLING_MODES),
+        Dense(6 * 32, 16, use_residual=True),
+        LayerNorm(16),
+        Dense(16, 8, bias=False, activation_function=torch.nn.Identity()),
+        Normalize(),
+    ]
+    SentenceTransformer(modules=modules).save(str(tmp_path), create_model_card=False)
+    assert_embeds_as_sentence_transformers_does(tmp_path)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_the_models_default_prompt_is_used(tmp_path, encoder, include_prompt):
+    modules = [Transformer(encoder), Pooling(32, ("mean", "weightedmean"), include_prompt)]
+    model = SentenceTransformer(modules=modules, prompts={"query": "Find this: "}, default_prompt_name="query")
+    model.save(str(tmp_path), create_model_card=False)
+    assert_embeds_as_sentence_transformers_does(tmp_path)
+
+
+def test_a_plain_encoder_gets_the_mean_of_its_tokens(encoder):
+    assert_embeds_as_sentence_transformers_does(encoder)
+
+
+def test_a_checkpoint_of_only_t5s_encoder_embeds(tmp_path):
+    sizes = {"d_model": 32, "d_ff": 64, "num_layers": 2}
+    assert_embeds_as_sentence_transformers_does(
+        save_untrained(tmp_path, "t5", "AutoModelForTextEncoding", SENTENCES, **sizes)
+    )
+
+
+def test_a_module_that_cannot_be_followed_is_refused(tmp_path):
+    folder = save_untrained(tmp_path, "bert", "AutoModel", SENTENCES, **SMALL)
+    kinds = ["Transformer", "CNN", "Pooling"]
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": ""} for kind in kinds]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(BadJob, match="Transformer, CNN, Pooling, which the transformers engine cannot follow"):
+        embed(folder, TEXTS)
