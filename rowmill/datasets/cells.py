@@ -49,7 +49,9 @@ def _one_by_one(cell: pa.ChunkedArray) -> Any:
     try:
         return cell.to_pylist()[0]
     except (OverflowError, ValueError):
-        return cell.cast(_times_as_text(cell.type)).to_pylist()[0]
+        text = cell.cast(_times_as_text(cell.type)).to_pylist()[0]
+        # Past the year 32767 Arrow has no spelling either.
+        return cell[0].value if isinstance(text, str) and text.startswith("<") else text
 
 
 def _is_json(kind: pa.DataType) -> bool:

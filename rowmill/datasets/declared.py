@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rowmill.datasets import dates, jsontext, numbers
 from rowmill.datasets.batch import Batch
@@ -30,6 +31,7 @@ _TYPES: dict[str, tuple[pa.DataType, Callable[[pa.DataType], bool]]] = {
     "date": (pa.date32(), pa.types.is_date),
     "datetime": (pa.timestamp("us"), pa.types.is_timestamp),
 }
+_PLAIN = {"int": r"-?\d{1,18}", "float": r"-?\d{1,18}(?:\.\d+)?(?:[eE][+-]?\d\d?)?", "date": r"[12]\d{3}-\d\d-\d\d"}
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n", "nat", "nan"}
 
 
@@ -102,6 +104,8 @@ class _Column:
         self._from_text = lru_cache(2**14)(self._parse)
 
     def convert(self, batch: Batch) -> tuple[pa.Array, list[tuple[int, Broken]]]:
+        if (plain := self._cast_if_plain(batch.cells.get(self._field.name))) is not None:
+            return plain, []
         values, faults = batch.values(self._field.name), []
         for index, value in enumerate(values):
             try:
@@ -113,6 +117,20 @@ class _Column:
                 values[index] = None
                 faults.append((batch.start + index, self._broken(value, error)))
         return pa.array(values, self._field.type), faults
+
+    def _cast_if_plain(self, cells: pa.ChunkedArray | None) -> pa.Array | None:
+        """Arrow's own conversion, which is much faster, where every cell has a spelling with just one meaning."""
+        if cells is None or cells.type != pa.string() or self._kind not in _PLAIN or self._chosen == ",":
+            return None
+        if not pc.all(pc.match_substring_regex(cells, f"^(?:{_PLAIN[self._kind]})?$")).as_py():
+            return None
+        may_be_grouped = pc.any(pc.match_substring_regex(cells, r"^-?[1-9]\d?\d?\.\d{3}$")).as_py()
+        if may_be_grouped and (self._chosen or self._convention("1.234")) != ".":
+            return None
+        try:
+            return pc.if_else(pc.equal(cells, ""), None, cells).cast(self._field.type).combine_chunks()
+        except pa.ArrowInvalid:
+            return None
 
     def _broken(self, value: Any, error: ValueError) -> Broken:
         shown = excerpt(value if isinstance(value, str) else jsontext.dumps(value).decode(), 60)
@@ -128,12 +146,6 @@ class _Column:
             return None
         if self._kind == "bool":
             return numbers.to_bool(text)
-        if self._is_number and len(bare) < 16 and bare.isascii():
-            whole, _, fraction = bare.removeprefix("-").partition(".")
-            if whole.isdigit() and not fraction:
-                return self._checked(int(whole) * (-1 if bare[0] == "-" else 1))
-            if whole.isdigit() and fraction.isdigit() and len(fraction) != 3 and self._chosen != ",":
-                return self._checked(Decimal(bare))
         readings = self._readings(text)
         if not readings:
             raise ValueError("is not a number" if self._is_number else "is not a date in a form that Rowmill reads")

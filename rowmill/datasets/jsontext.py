@@ -15,8 +15,9 @@ from uuid import UUID
 
 import orjson
 
-_DIGITS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
-_LONG = b"0" * 19
+_DIGITS = bytes(48 if byte in b"-0123456789" else 46 if byte == 46 else 32 for byte in range(256))
+# Any integer of fewer characters, its sign included, fits in 64 bits.
+_LONG = b"0" * 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

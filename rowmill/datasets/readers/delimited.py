@@ -8,7 +8,8 @@ from itertools import islice
 import pyarrow as pa
 
 from rowmill.datasets.readers.base import Broken, Chunk
-from rowmill.datasets.readers.dialect import NO_DELIMITER, Layout, find_layout, settle_quoting, split_lines
+from rowmill.datasets.readers.dialect import BLANK, NO_DELIMITER, Layout, find_layout, settle_quoting, split_lines
+from rowmill.datasets.readers.regular import parse_regular
 from rowmill.datasets.readers.source import Source
 from rowmill.datasets.readers.text import Text, is_decoded
 from rowmill.errors import InputRefused
@@ -26,17 +27,22 @@ def read(source: Source, *, usual: str) -> Generator[Chunk, None, None]:
     line = layout.skip + 1
     while True:
         block = text.whole_lines()
-        lines = split_lines(block)
+        text.pending = text.pending[len(block) :]
         if layout.dialect.quoting is None and '"' in block:
-            layout = _with_quoting(layout, lines, source, line, ended=text.ended, usual=usual)
-        rows = _Rows(layout, text, source, line)
-        rows.parse(lines, decoded=is_decoded(block))
-        if rows.lines:
-            yield rows.chunk()
+            layout = _with_quoting(layout, split_lines(block), source, line, ended=text.ended, usual=usual)
+        is_large = len(block) > source.record_limit
+        if not is_large and (table := parse_regular(block, layout)) is not None:
+            yield Chunk(table, range(line, line + len(table)))
+            line += len(table)
+        else:
+            lines, rows = split_lines(block), _Rows(layout, text, source, line)
+            rows.parse(lines, careful=is_large or not is_decoded(block) or len(layout.names) < layout.width)
+            if rows.lines:
+                yield rows.chunk()
+            text.pending = "".join(lines[rows.done :]) + text.pending
+            line += rows.done
         if text.ended:
             return
-        text.pending = "".join(lines[rows.done :]) + text.pending[len(block) :]
-        line += rows.done
         if len(text.pending) > source.record_limit:
             raise source.too_large(line, "A quote that is never closed does this. ")
         text.read_more()
@@ -84,10 +90,10 @@ class _Rows:
         self.done = 0
         """How many of the lines are taken. The rest start a record that the block cuts short."""
 
-    def parse(self, lines: list[str], *, decoded: bool) -> None:
+    def parse(self, lines: list[str], *, careful: bool) -> None:
         while self.done < len(lines):
             try:
-                self._parse_from(lines, careful=not decoded or bool(self._unnamed) or self._may_be_large(lines))
+                self._parse_from(lines, careful=careful)
             except csv.Error as error:
                 unclosed = "end of data" in str(error)
                 if unclosed and not self._text.ended:
@@ -102,15 +108,12 @@ class _Rows:
         table = pa.table({name: pa.array(columns[index], pa.string()) for index, name in names.items()})
         return Chunk(table, self.lines, self._broken)
 
-    def _may_be_large(self, lines: list[str]) -> bool:
-        return len(self._text.pending) > self._source.record_limit
-
     def _parse_from(self, lines: list[str], *, careful: bool) -> None:
         start = self.done
         reader = self._layout.dialect.reader(islice(lines, start, None))
         width = -1 if careful else self._layout.width
         for row in reader:
-            if len(row) == width and (row[0].strip() or "".join(row).strip()):
+            if len(row) == width and (row[0].strip(BLANK) or "".join(row).strip(BLANK)):
                 self._rows.append(row)
                 self.lines.append(self._first_line + self.done)
             elif (judged := self._judge(row, "".join(lines[self.done : start + reader.line_num]))) is not None:
@@ -123,7 +126,7 @@ class _Rows:
         if len(written.rstrip("\r\n")) > self._source.record_limit:
             raise self._source.too_large(self._first_line + self.done)
         # A lone quoted cell is how a program writes an empty value in a table of one column.
-        if not "".join(row).strip(" \t\r\n\x1a\xa0") and not (width == len(row) == 1 and '"' in written):
+        if not "".join(row).strip(BLANK) and not (width == len(row) == 1 and '"' in written):
             return None
         if not is_decoded(written):
             return self._text.undecodable(written)

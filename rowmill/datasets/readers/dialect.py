@@ -14,6 +14,8 @@ from rowmill.errors import InputRefused
 
 _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 _SAMPLE_ROWS = 300
+# What a blank row may hold. DOS programs end a file with \x1a.
+BLANK = " \t\r\n\x1a\xa0"
 # Decoded text holds no lone surrogate of this half.
 NO_DELIMITER = "\ud800"
 

@@ -3,6 +3,7 @@
 import codecs
 import logging
 import re
+from itertools import pairwise
 
 from rowmill.datasets.readers.base import excerpt
 from rowmill.datasets.readers.source import Source
@@ -80,7 +81,7 @@ def _is_western(text: str) -> bool:
     odd = len(_SYMBOL_IN_A_WORD.findall(text))
     for word in words:
         accents = len(word) - len(word.encode("ascii", "ignore"))
-        mixed_case = any(a.islower() and b.isupper() and not b.isascii() for a, b in zip(word, word[1:], strict=False))
+        mixed_case = any(a.islower() and b.isupper() and not b.isascii() for a, b in pairwise(word))
         odd += mixed_case or accents == len(word) > 1 or accents > 4 or not _WESTERN_WORD.fullmatch(word.lower())
     return odd <= len(words) // 30
 

@@ -3,19 +3,19 @@
 import json
 import re
 from collections.abc import Generator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import orjson
 
 from rowmill.datasets import jsontext
+from rowmill.datasets.names import match_column
 from rowmill.datasets.readers.base import DEEPEST_NESTING, Broken, Chunk, JsonRows, excerpt
 from rowmill.datasets.readers.source import Source
 from rowmill.datasets.readers.text import Text, is_decoded
 from rowmill.errors import InputRefused
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
-_LINE_BREAK = re.compile(rb"[\r\n][ \t\r\n]*")
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _TOO_DEEP = Broken(f"it is nested more than {DEEPEST_NESTING} levels deep", "Flatten it.")
@@ -41,7 +41,25 @@ def _read(source: Source, *, named_lines: bool) -> Generator[Chunk, None, None]:
         is_lines = named_lines and first.endswith("]") and bool(rest.strip())
     else:
         is_lines = first != "{" and (named_lines or first.endswith("}"))
-    yield from _lines(text, source) if is_lines else _Document(text, source).chunks()
+    chunks = _lines(text, source) if is_lines else _Document(text, source).chunks()
+    if not named_lines and start.startswith("{"):
+        head = list(islice(chunks, 2))
+        if sum(map(len, head)) == 1 and isinstance(head[0].rows, JsonRows):
+            _refuse_a_whole_table(head[0].rows.records[0], source)
+        yield from head
+    yield from chunks
+
+
+def _refuse_a_whole_table(record: dict[str, Any], source: Source) -> None:
+    """A document of one object may be one row, but more often it wraps the rows, or holds them by column."""
+    is_wrapper = not any(match_column(name, list(record)) for name in source.wanted) and any(
+        isinstance(value, list) and value and isinstance(value[0], dict) for value in record.values()
+    )
+    if record and (is_wrapper or all(isinstance(value, list | dict) for value in record.values())):
+        raise InputRefused(
+            f"{source.name}: it is one JSON object, with the keys {excerpt(', '.join(record))}, not a list of rows. "
+            'Save the rows alone (in pandas: orient="records"), or set input_options.format to jsonl if it is one row.'
+        )
 
 
 def _lines(text: Text, source: Source) -> Generator[Chunk, None, None]:
@@ -119,7 +137,8 @@ class _Document:
             if len(pending) - self._at > self._source.record_limit:
                 raise self._source.too_large(self._line)
             yield from self._read_more()
-        self._texts.append(_LINE_BREAK.sub(b"", pending[self._at : end].encode(errors="surrogatepass")))
+        written = pending[self._at : end].encode(errors="surrogatepass")
+        self._texts.append(b"".join(map(bytes.strip, written.splitlines())))
         self._lines.append(self._line)
         self._advance(end)
 

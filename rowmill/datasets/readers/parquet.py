@@ -7,6 +7,8 @@ from rowmill.datasets.readers.arrow import chunks
 from rowmill.datasets.readers.base import BATCH_BYTES, BATCH_ROWS, Chunk
 from rowmill.datasets.readers.source import BLOCK, Source
 
+_PROBE_ROWS = 16
+
 
 def read(source: Source) -> Generator[Chunk, None, None]:
     file = source.seekable()
@@ -21,6 +23,10 @@ def read(source: Source) -> Generator[Chunk, None, None]:
 def _batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-    rows = max(1, min(BATCH_ROWS, BATCH_BYTES // (row_bytes + 1)))
+    if parquet.metadata.num_rows > _PROBE_ROWS:
+        # The metadata counts a repeated value, such as a document that many rows share, only once.
+        probe = next(parquet.iter_batches(_PROBE_ROWS, use_threads=False))
+        row_bytes = max(row_bytes, probe.nbytes // _PROBE_ROWS)
+    rows = max(1, min(BATCH_ROWS // 4, BATCH_BYTES // (row_bytes + 1)))
     for group in range(parquet.num_row_groups):
         yield from parquet.iter_batches(rows, row_groups=[group], use_threads=False)

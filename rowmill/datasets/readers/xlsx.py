@@ -1,4 +1,4 @@
-"""What calamine does not say about an .xlsx file: its size before it is loaded, and the cells that it reads as empty."""
+"""What calamine does not say about an .xlsx file: its size before loading, and the cells that it reads as empty."""
 
 import posixpath
 import re

@@ -1,11 +1,12 @@
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill.datasets.batch import Batch
-from rowmill.errors import RowmillError
+from rowmill.datasets.schema import JSON
 from rowmill.job.formats import OutputOptions
 
 _GROUP_BYTES = 32 * 2**20
@@ -13,13 +14,23 @@ _GROUP_ROWS = 2**17
 
 
 def write(batches: Iterable[Batch], schema: pa.Schema, path: Path, options: OutputOptions) -> int:
-    try:
-        with pq.ParquetWriter(path, schema, compression="zstd", compression_level=1) as file:
-            for group in _row_groups(batches):
-                file.write_table(group)
-    except pa.ArrowNotImplementedError as error:
-        raise RowmillError(f"Parquet cannot hold one of the columns: {error}. Write .jsonl instead.") from error
+    if not _is_writable(schema):
+        fields = [field if _is_writable(pa.schema([field])) else field.with_type(JSON) for field in schema]
+        schema = pa.schema(fields)
+        batches = (replace(batch, schema=schema) for batch in batches)
+    with pq.ParquetWriter(path, schema, compression="zstd", compression_level=1) as file:
+        for group in _row_groups(batches):
+            file.write_table(group)
     return 0
+
+
+def _is_writable(schema: pa.Schema) -> bool:
+    """Parquet has no unions, intervals or run-end encoding."""
+    try:
+        pq.ParquetWriter(pa.MockOutputStream(), schema).close()
+    except pa.ArrowNotImplementedError:
+        return False
+    return True
 
 
 def _row_groups(batches: Iterable[Batch]) -> Iterator[pa.Table]:
