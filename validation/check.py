@@ -34,7 +34,8 @@ class Check:
     def parse(cls, name: str, kwargs: Mapping[str, Any]) -> "Check":
         """Raises ValueError, with a message for the user."""
         name = name if "_" in name else re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
-        written = _build(name, {key: value for key, value in kwargs.items() if key not in _UNUSED})
+        kwargs = {key: list(v) if isinstance(v, tuple) else v for key, v in kwargs.items() if key not in _UNUSED}
+        written = _build(name, kwargs)
         condition = Condition.of(getattr(written, "row_condition", None))
         runnable = like.as_regex(written) if name in like.EXPECTATIONS else written
         if hasattr(runnable, "row_condition"):
@@ -59,7 +60,7 @@ class Check:
         return getattr(self.expectation, kwarg, None)
 
 
-def _build(name: str, kwargs: dict[str, Any]) -> Any:
+def _build(name: str, kwargs: Mapping[str, Any]) -> Any:
     known = registry.list_registered_expectation_implementations()
     if name not in known:
         hint = did_you_mean(name, known) or " Great Expectations' gallery lists them."

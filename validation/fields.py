@@ -61,8 +61,7 @@ class Field:
         return path[: len(path) - path[::-1].index(_EACH)] if _EACH in self.steps else ()
 
     def read(self, table: pa.Table) -> Values:
-        column = table.column(self.column)
-        cells = _opened(column.chunk(0) if column.num_chunks == 1 else _joined(column))
+        cells = _opened(table.column(self.column).chunk(0))
         values = Values(cells, np.arange(len(cells)))
         for step in self.steps:
             values = _json_step(values, step) if isinstance(values.cells, list) else _arrow_step(values, step)
@@ -102,10 +101,6 @@ def _split(path: str, names: list[str], noun: str, prefix: str = "") -> tuple[st
 
 def _decoded(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
-
-
-def _joined(column: pa.ChunkedArray) -> pa.Array:
-    return pa.concat_arrays(column.chunks) if column.num_chunks else pa.nulls(0, column.type)
 
 
 def _opened(cells: pa.Array) -> pa.Array | list[Any]:

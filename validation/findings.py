@@ -19,6 +19,7 @@ class Finding:
     passed: bool
     seen: str
     tally: "Tally | None" = None
+    ran: bool = True
 
 
 class Tally:

@@ -10,38 +10,13 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import types
 
-from rowmill.datasets import JSON, Snapshot
+from rowmill.datasets import JSON
 from rowmill.validation.check import Check
 from rowmill.validation.column_types import is_json, is_text, of_json_value
 from rowmill.validation.fields import CannotRun, Field, NoSuchField, encodable
+from rowmill.validation.table import Table
 
-FRAME_ROWS = 50_000
-FRAME_BYTES = 16 << 20
 _EXACT_IN_A_FLOAT = 2**53
-
-
-@dataclass(frozen=True)
-class Table:
-    snapshot: Snapshot
-    skip_marked: bool
-
-    def pieces(self, columns: list[str]) -> Iterator[tuple[pa.Table, np.ndarray[Any, Any]]]:
-        """These columns in pieces of a bounded size, each with its row numbers."""
-        held: list[tuple[pa.Table, np.ndarray[Any, Any]]] = []
-        count = size = 0
-        for batch in self.snapshot.batches(columns):
-            table, rows = batch.arrow(), np.arange(batch.start, batch.start + len(batch))
-            marked = sorted(batch.problems) if self.skip_marked else []
-            for start, stop in zip([0, *(index + 1 for index in marked)], [*marked, len(batch)], strict=True):
-                while start < stop:
-                    taken = min(stop - start, FRAME_ROWS - count)
-                    held.append((table.slice(start, taken), rows[start : start + taken]))
-                    start, count, size = start + taken, count + taken, size + held[-1][0].nbytes
-                    if count >= FRAME_ROWS or size >= FRAME_BYTES:
-                        yield _joined(held)
-                        held, count, size = [], 0, 0
-        if held:
-            yield _joined(held)
 
 
 @dataclass(frozen=True)
@@ -152,10 +127,6 @@ def find_fields(check: Check, schema: pa.Schema) -> dict[str, Field]:
     if len({field.lists for field in fields.values()} - {()}) > 1:
         raise CannotRun("it names the items of two different lists, which do not pair up. Check one list at a time.")
     return fields
-
-
-def _joined(held: list[tuple[pa.Table, np.ndarray[Any, Any]]]) -> tuple[pa.Table, np.ndarray[Any, Any]]:
-    return pa.concat_tables([table for table, _ in held]), np.concatenate([rows for _, rows in held])
 
 
 def _common_type(kinds: set[type], largest: int) -> pa.DataType:

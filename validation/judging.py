@@ -2,11 +2,14 @@
 
 import heapq
 import logging
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, repeat
 from pathlib import Path
 
+import duckdb
 import pyarrow as pa
 
 from rowmill.datasets import Snapshot
@@ -16,10 +19,11 @@ from rowmill.scratch import scratch_folder
 from rowmill.validation import misfits, query_check, row_checks, whole_checks
 from rowmill.validation.check import Check
 from rowmill.validation.fields import CannotRun, Field, NoSuchField
-from rowmill.validation.findings import Tally
-from rowmill.validation.frames import Frames, Table, find_fields
+from rowmill.validation.findings import Finding
+from rowmill.validation.frames import Frames, find_fields
 from rowmill.validation.results import CheckResult, FailingRow, shortened
 from rowmill.validation.suites import Side, load_checks
+from rowmill.validation.table import Table
 
 log = logging.getLogger(__name__)
 _WAYS = row_checks.WAYS | whole_checks.WAYS | {query_check.NAME: query_check.unexpected_rows}
@@ -38,58 +42,74 @@ def vet(job: Job, output_schema: pa.Schema | None) -> None:
 
 
 def judge(job: Job, side: Side, snapshot: Snapshot) -> tuple[tuple[CheckResult, ...], Snapshot]:
-    table = Table(snapshot, skip_marked=side == "input")
+    checks = load_checks(job, side)
     marking = side == "input" and job.checks.on_invalid == "mark"
     results, to_mark = [], []
     with scratch_folder(job.scratch) as scratch:
-        for number, check in enumerate(load_checks(job, side)):
+        table = Table(snapshot, _columns_read(checks, snapshot.schema), scratch, skip_marked=side == "input")
+        for number, check in enumerate(checks):
             (folder := scratch / str(number)).mkdir()
-            result, tally = _result(job, check, table, folder)
-            if marking and tally and tally.unexpected and result.blocking and not result.passed:
-                to_mark.append(zip(tally.rows(), repeat(f"{check.name} on {result.column} ({check.expected})")))
+            column, finding = _run(job, check, table, folder)
+            result = _result(check, column, finding, snapshot)
+            if marking and finding.tally and finding.tally.unexpected and result.blocking and not result.passed:
+                to_mark.append(zip(finding.tally.rows(), repeat(f"{column}: {check.expected}")))
                 result = replace(result, blocking=False, detail=f"{result.detail} Their rows are marked as failed.")
+            else:
+                shutil.rmtree(folder)
             results.append(result)
-            for spilled in (*folder.glob("*.parquet"), *folder.glob("numbers")):
-                spilled.unlink()
         if to_mark:
             snapshot = snapshot.marked(_problems(heapq.merge(*to_mark)))
     return tuple(results), snapshot
 
 
-def _result(job: Job, check: Check, table: Table, folder: Path) -> tuple[CheckResult, Tally | None]:
-    column = ", ".join(check.columns) or None
+def _way(check: Check) -> Callable[[Frames, Path], Finding]:
+    return _WAYS.get(check.expectation.expectation_type, whole_checks.in_memory)
+
+
+def _fields(check: Check, schema: pa.Schema) -> dict[str, Field]:
+    reads_all = _way(check) is whole_checks.in_memory and not check.columns
+    return find_fields(check, schema) | {name: Field.find(name, schema) for name in schema.names if reads_all}
+
+
+def _columns_read(checks: list[Check], schema: pa.Schema) -> set[str]:
+    columns = set(schema.names if any(check.name == query_check.NAME for check in checks) else ())
+    for check in checks:
+        with suppress(CannotRun):  # Reported when the check has its turn.
+            columns |= {field.column for field in _fields(check, schema).values()}
+    return columns
+
+
+def _run(job: Job, check: Check, table: Table, folder: Path) -> tuple[str | None, Finding]:
+    """The judged columns as the table spells them, and what was seen there."""
+    fields: dict[str, Field] = {}
+    types: dict[str, pa.DataType] = {}
     try:
-        way = _WAYS.get(check.expectation.expectation_type, whole_checks.in_memory)
-        schema = table.snapshot.schema
-        fields = find_fields(check, schema)
-        if way is whole_checks.in_memory and not check.columns:
-            fields |= {name: Field.find(name, schema) for name in schema.names}
-        column = ", ".join(str(fields[name]) for name in check.columns) or None
+        fields = _fields(check, table.schema)
         frames = Frames(check, table, fields)
         types = {name: surveyed.type for name, surveyed in frames.columns.items()}
         misfits.refuse_misfit(job, check, fields, types)
-        finding = way(frames, folder)
-    except OSError:
+        finding = _way(check)(frames, folder)
+        hint = "" if finding.passed else misfits.hint(job, check, fields, types)
+        finding = replace(finding, seen=f"{finding.seen}.{hint}")
+    except CannotRun as error:
+        is_the_answer = isinstance(error, NoSuchField) and check.name == "expect_column_to_exist"
+        finding = Finding(False, str(error), ran=is_the_answer)
+    except (OSError, MemoryError, duckdb.IOException):
         raise
-    except Exception as error:  # Whatever stops a check, from a missing column to values that pandas cannot compare.
-        return _not_run(check, column, error), None
-    tally = finding.tally
-    detail = f"{check.expected}; {finding.seen}.{'' if finding.passed else misfits.hint(job, check, fields, types)}"
-    first = tuple(
-        FailingRow(row, table.snapshot.place(row), value) for row, value in (tally.first if tally else {}).items()
-    )
-    count = tally.unexpected if tally else None
-    return CheckResult(check.name, column, finding.passed, check.blocking, count, detail, first), tally
+    except Exception as error:  # pandas and Great Expectations raise anything, as on values that they cannot compare.
+        log.debug("%s could not run", check.name, exc_info=error)
+        cause = shortened(" ".join(str(error).split()) or type(error).__name__, 300).rstrip(".")
+        finding = Finding(False, f"{cause}. {misfits.remedy(job, fields, types)}", ran=False)
+    return ", ".join(str(fields.get(name, name)) for name in check.columns) or None, finding
 
 
-def _not_run(check: Check, column: str | None, error: Exception) -> CheckResult:
-    if isinstance(error, NoSuchField) and check.name == "expect_column_to_exist":
-        return CheckResult(check.name, column, False, check.blocking, None, shortened(str(error), 1000))
-    log.debug("%s could not run", check.name, exc_info=error)
-    cause = " ".join(str(error).split()) or type(error).__name__
-    if not isinstance(error, CannotRun):
-        cause = f"{shortened(cause, 300).rstrip('.')}. Correct the check, or the column's type."
-    return CheckResult(check.name, column, False, True, None, f"could not run: {shortened(cause, 1000)}")
+def _result(check: Check, column: str | None, finding: Finding, snapshot: Snapshot) -> CheckResult:
+    detail = shortened(f"{check.expected}; {finding.seen}" if finding.ran else f"could not run: {finding.seen}", 1500)
+    result = CheckResult(check.name, column, finding.passed, check.blocking or not finding.ran, None, detail)
+    if finding.tally is None:
+        return result
+    first = tuple(FailingRow(row, snapshot.place(row), value) for row, value in finding.tally.first.items())
+    return replace(result, unexpected_count=finding.tally.unexpected, first_rows=first)
 
 
 def _problems(blamed: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:

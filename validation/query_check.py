@@ -14,7 +14,7 @@ NAME = "unexpected_rows_expectation"
 
 
 def unexpected_rows(frames: Frames, folder: Path) -> Finding:
-    schema, file = frames.table.snapshot.schema, folder / "batch.parquet"
+    schema, file = frames.table.schema, folder / "batch.parquet"
     with pq.ParquetWriter(file, schema) as writer:
         for piece, _ in frames.table.pieces(schema.names):
             writer.write_table(piece)

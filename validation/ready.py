@@ -5,10 +5,11 @@ from decimal import Decimal
 from typing import Any
 
 Suite = list[dict[str, Any]]
+NOT_BLANK = r"\S"
 
 
 def no_empty_answers(output: str, *, field: str | None = None, max_fraction: float = 0) -> Suite:
-    return _one("match_regex", "answers not to be blank", max_fraction, column=_answers(output, field), regex=r"\S")
+    return _one("match_regex", "answers not to be blank", max_fraction, column=_answers(output, field), regex=NOT_BLANK)
 
 
 def few_truncated_answers(output: str, *, max_fraction: float = 0.05) -> Suite:

@@ -97,10 +97,10 @@ def distinct_values(frames: Frames, folder: Path) -> Finding:
 
 
 def column_names(frames: Frames, folder: Path) -> Finding:
-    check, names = frames.check, frames.table.snapshot.schema.names
+    check, names = frames.check, frames.table.schema.names
     written = [*check.columns, *(check.get("column_list") or ()), *(check.get("column_set") or ())]
     spelling = {match_column(name, names): name for name in written if isinstance(name, str)}
-    fields = [name for name in check.columns if name not in spelling.values()]
+    fields = [name for name in check.columns if match_column(name, names) is None]
     frame = pd.DataFrame(columns=[*(spelling.get(name, name) for name in names), *fields])
     passed, _ = Evaluator(check.expectation).verdict(frame)
     return Finding(passed, f"the {len(names)} columns are {shown(names)}")
