@@ -68,11 +68,11 @@ class ImageResolver:
             raise RowError(f"missing image: {shown(value)} is not a path.") from None
 
     def _read_reference(self, reference: str) -> tuple[str, str]:
+        reference.encode()
         place = self._sources.locate(reference)
         if is_web(place):
             # Kept, because a web address may expire or answer differently the second time.
             return self._park(self._sources.fetch(place), place)
-        place.encode()
         content = read_file(place, self._job)
         with _opened(content, place):
             return _digest(content), place

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from rowmill.engines.embedded.sampler import Sampler
 
 Inputs = dict[str, torch.Tensor]
-_PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids", "past_key_values", "logits_to_keep"}
+_PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids", "logits_to_keep"}
 
 
 def can_shrink(network: Any) -> bool:
@@ -24,7 +24,7 @@ def can_shrink(network: Any) -> bool:
         and type(network).prepare_inputs_for_generation is generic.prepare_inputs_for_generation
         and type(network)._update_model_kwargs_for_generation is generic._update_model_kwargs_for_generation
         and not getattr(network, "_is_stateful", False)
-        and inspect.signature(network.forward).parameters.keys() >= _PLAIN_INPUTS
+        and inspect.signature(network.forward).parameters.keys() >= {*_PLAIN_INPUTS, _cache_argument(network)}
         and all(
             type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in DynamicCache(config=config).layers
         )
@@ -35,15 +35,15 @@ def decode_shrinking(network: Any, inputs: Inputs, sampler: Sampler, stepped: Ca
     """A row that has ended leaves the batch, so that short answers do not cost as much as the longest."""
     tokens, mask = inputs["input_ids"], inputs["attention_mask"]
     positions = (mask.cumsum(dim=1) - 1).clamp_(min=0)
-    cache = DynamicCache(config=network.config)
+    cache, cache_argument = DynamicCache(config=network.config), _cache_argument(network)
     while rows := sampler.live:
         output = network(
             input_ids=tokens,
             attention_mask=mask,
             position_ids=positions,
-            past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,
+            **{cache_argument: cache},
         )
         tokens = sampler.step(output.logits[:, -1].to(mask.device, torch.float32))[:, None]
         stepped()
@@ -76,3 +76,8 @@ def decode_whole(network: Any, inputs: Inputs, sampler: Sampler, stepped: Callab
         logits_processor=transformers.LogitsProcessorList([pick]),
         stopping_criteria=transformers.StoppingCriteriaList([ended]),
     )
+
+
+def _cache_argument(network: Any) -> str:
+    """transformers renamed it between the versions that Rowmill supports."""
+    return "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
