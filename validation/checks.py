@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ _LOCK = threading.Lock()
 
 def preload(job: Job) -> None:
     """Starts the seconds-long import of Great Expectations in the background, if the job will need it."""
-    if job.checks.input or job.checks.output:
+    if (job.checks.input or job.checks.output) and "great_expectations" not in sys.modules:
         thread = threading.Thread(target=_load_quietly, name="rowmill-preload", daemon=True)
         thread.start()
         # An interpreter that ends while a thread is loading an extension module can crash.

@@ -32,10 +32,10 @@ class Keys:
                 parts = {f"part{i}": _comparable(series) for i, (_, series) in enumerate(frame.items())}
                 digests = " || ".join(f"coalesce(md5({name}::VARCHAR), '-')" for name in parts)
                 database.register("parts", pa.table(parts))
-                keys = database.execute(f"SELECT md5({digests}) FROM parts").to_arrow_table().column(0)
+                keys: pa.Table = database.execute(f"SELECT md5({digests}) FROM parts").to_arrow_table()
                 positions = np.arange(self.count, self.count + len(frame))
                 flags = frame.iloc[:, 0].isin(wanted).to_numpy() if wanted else np.zeros(len(frame), bool)
-                writer.write_table(pa.table([positions, frame.index.to_numpy(), flags, keys], schema=schema))
+                writer.write_table(pa.table([positions, frame.index.to_numpy(), flags, keys[0]], schema=schema))
                 self.count += len(frame)
 
     def repeated(self) -> Iterator[pa.RecordBatch]:
@@ -114,7 +114,8 @@ class Numbers:
         with pq.ParquetWriter(file, pa.schema({"number": pa.float64()}), use_dictionary=False) as writer:
             for block in self._blocks():
                 writer.write_table(pa.table({"number": block[~np.isnan(block)]}))
-        found, start = {}, 0
+        found: dict[int, float] = {}
+        start = 0
         for batch in ask("SELECT number FROM read_parquet(?) ORDER BY number", file):
             found |= {rank: batch.column(0)[rank - start].as_py() for rank in ranks if 0 <= rank - start < len(batch)}
             start += len(batch)
@@ -123,7 +124,8 @@ class Numbers:
 
 def ask(query: str, file: Path) -> Iterator[pa.RecordBatch]:
     with sql.connect(file.parent) as database:
-        yield from database.execute(query, [literal_path(file)]).to_arrow_reader(100_000)
+        batches: pa.RecordBatchReader = database.execute(query, [literal_path(file)]).to_arrow_reader(100_000)
+        yield from batches
 
 
 def literal_path(file: Path) -> str:

@@ -10,6 +10,7 @@ import yaml
 from rowmill.errors import BadJob, StorageError, did_you_mean
 from rowmill.files import Location
 from rowmill.job import Job
+from rowmill.job.loading import parse_yaml
 from rowmill.secrets import redact
 from rowmill.validation.check import Check
 from rowmill.validation.ready import READY
@@ -64,7 +65,7 @@ def _read(job: Job, path: str) -> Any:
     location = Location.of(path, job.storage_options)
     try:
         content = location.read()
-        return yaml.safe_load(content) if path.lower().endswith((".yaml", ".yml")) else json.loads(content)
+        return parse_yaml(content) if path.lower().endswith((".yaml", ".yml")) else json.loads(content)
     except FileNotFoundError as error:
         raise ValueError(f"there is no suite at {location}. Correct the path.") from error
     except StorageError as error:

@@ -149,6 +149,19 @@ def test_broken_records_are_left_out_of_the_checks(bench):
     assert list(problems(snapshot)) == [1, 2, 3]
 
 
+def test_a_column_without_values_passes_row_checks_and_has_no_statistics(bench):
+    verdict, _ = bench.input(
+        [{"v": None, "w": 1}],
+        bench.expect("column_values_to_be_unique", column="v"),
+        bench.expect("column_values_to_not_be_outliers", column="v"),
+        bench.expect("column_values_to_be_of_type", column="v", type_="int"),
+        bench.expect("column_distinct_values_to_be_in_set", column="v", value_set=[1]),
+        *(bench.expect(f"column_{s}_to_be_between", column="v", min_value=0) for s in ("mean", "median", "min")),
+    )
+    assert [result.passed for result in verdict.results] == [True] * 4 + [False] * 3
+    assert "could not run" not in verdict.describe()
+
+
 def test_whole_numbers_stay_whole_beside_a_null(bench):
     table = {"n": [2**60, 2**60 + 1, 2**60 + 2, None, None, 7]}
     assert bench.one(table, "column_values_to_be_unique", column="n").passed

@@ -154,7 +154,8 @@ def some_expectations(draw, frame):
     for name, kwargs in (by_row | whole | shape).items():
         if name in by_row:
             kwargs = kwargs | {"mostly": pick([1, 1, 0.75, 0.5, 0.1])}
-        if name not in shape and draw.random() < 0.35:
+        # Great Expectations 1.25 loses the condition of a pair set.
+        if name not in shape and draw.random() < 0.35 and name != "column_pair_values_to_be_in_set":
             kwargs = kwargs | {"row_condition": pick(CONDITIONS)}
         yield registry.get_expectation_impl(f"expect_{name}")(**kwargs)
 
