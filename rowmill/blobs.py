@@ -9,4 +9,6 @@ def read_blobs(path: str | Path, offsets: Iterable[int | None], sizes: Iterable[
     """The value at each offset; None where there is no offset."""
     with open(path, "rb") as file:
         descriptor, read = file.fileno(), os.pread
-        return [None if at is None else read(descriptor, size or 0, at) for at, size in zip(offsets, sizes, strict=True)]
+        return [
+            None if at is None else read(descriptor, size or 0, at) for at, size in zip(offsets, sizes, strict=True)
+        ]

@@ -15,3 +15,13 @@ _OFF = {
 def usage_reporting_off() -> dict[str, str]:
     """The variables to add to an environment."""
     return {name: value for name, value in _OFF.items() if name not in os.environ}
+
+
+def prefect_defaults() -> dict[str, str]:
+    """The same, with what Prefect's embedded server needs to start on a slow machine and to keep its task history."""
+    embedded = {
+        "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.2",
+    }
+    return usage_reporting_off() | {name: value for name, value in embedded.items() if name not in os.environ}

@@ -9,8 +9,10 @@ import pyarrow as pa
 from rowmill.engines import create_engine
 from rowmill.engines.model import pin_model
 from rowmill.exchange import Model
+from rowmill.failures import Failures
 from rowmill.job import Job
 from rowmill.modes import Mode, create_mode
+from rowmill.secrets import redact
 from rowmill.store import Index, Shelf, Store
 from rowmill.store.tags import Tags
 from rowmill.targets import Targets
@@ -43,6 +45,7 @@ class Run:
         lineage: str | None = None,
     ) -> "Run":
         """Raises BadJob for all that can be told without reading the input."""
+        job.model_dump(mode="json")  # Shows its credentials to `redact`, which hides them from then on.
         targets = Targets.of(job)
         targets.refuse_overlap(job)
         lineage = lineage or targets.name_in_store
@@ -57,6 +60,13 @@ class Run:
         elif fresh:
             log.info("Resuming the last --fresh run, which has not published yet.")
         return cls(job, model, scratch, tags.current, lineage, limit, retry_invalid, read_only)
+
+    def describe(self) -> str:
+        model = self.model
+        revision = f" at {model.revision[:12]}" if model.revision else ""
+        where = f" ({', '.join(map(redact, self.job.urls))})" if self.job.url else ""
+        plain = "" if model.chat or self.job.mode != "generate" else ", without a chat template"
+        return f"Engine: {model.engine}{where}. Model: {model.name or 'not named'}{revision}{plain}."
 
     @property
     def targets(self) -> Targets:
@@ -74,6 +84,10 @@ class Run:
     @property
     def index(self) -> Index:
         return Index(self.shelf, self.scratch / "index")
+
+    @property
+    def failures(self) -> Failures:
+        return Failures(self.folder("failures"))
 
     @property
     def claimant(self) -> str:

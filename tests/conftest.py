@@ -1,5 +1,106 @@
 import os
+import shutil
+import tempfile
+from contextlib import nullcontext
+
+import pytest
 
 from support.loopback import SETTINGS
 
-os.environ.update(SETTINGS)
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPENAI_", "ROWMILL_VLLM"))]:
+    del os.environ[name]
+HOME = tempfile.mkdtemp(prefix="rowmill-tests-")
+os.environ.update(SETTINGS, PREFECT_HOME=HOME)
+
+from rowmill import Job  # noqa: E402
+from support import vllm  # noqa: E402
+from support.processes import prefect_server  # noqa: E402
+from support.rows import read_rows, reviews, write_rows  # noqa: E402
+from support.server import FakeServer  # noqa: E402
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def prefect_api():
+    """A real Prefect server, for flows in this process and in commands. ROWMILL_TEST_PREFECT names a running one."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    running = os.environ.get("ROWMILL_TEST_PREFECT")
+    with nullcontext(running) if running else prefect_server(HOME) as url, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", url)
+        with temporary_settings({PREFECT_API_URL: url}):
+            yield url
+            from prefect.events.worker import EventsWorker
+            from prefect.logging.handlers import APILogWorker
+
+            EventsWorker.drain_all(timeout=30)
+            APILogWorker.drain_all(timeout=30)
+
+
+@pytest.fixture
+def flow(prefect_api):
+    from rowmill.flows import infer_dataset
+
+    return infer_dataset
+
+
+@pytest.fixture
+def server():
+    fake = FakeServer()
+    yield fake
+    fake.close()
+
+
+@pytest.fixture
+def real_vllm(monkeypatch):
+    assert os.path.exists(vllm.EXECUTABLE), "vLLM is missing: run `make test-services`"
+    for name, value in vllm.ENV.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("rowmill.infer.asker.FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("rowmill.files.RETRY_PAUSES", (0.01, 0.01, 0.01))
+
+
+class Bench:
+    """A small job in a folder, against the fake server. Calling it runs the flow and returns the manifest."""
+
+    def __init__(self, folder, flow, server):
+        self.folder, self.flow, self.server = folder, flow, server
+        self.input, self.output, self.store = folder / "in.jsonl", folder / "out.jsonl", folder / ".rowmill"
+        write_rows(self.input, reviews(20))
+
+    def job(self, **fields):
+        usual = {
+            "input": self.input,
+            "output": self.output,
+            "url": self.server.url,
+            "model": "m",
+            "prompt": "{{ text }}",
+        }
+        return Job(**usual | fields)
+
+    def __call__(self, rows=None, *, limit=None, fresh=False, retry_invalid=False, **fields):
+        """The server then knows only this run's requests."""
+        if rows is not None:
+            write_rows(self.input, rows)
+        self.server.forget()
+        return self.flow(self.job(**fields), limit=limit, fresh=fresh, retry_invalid=retry_invalid)
+
+    @property
+    def rows(self):
+        return read_rows(self.output)
+
+    @property
+    def answers(self):
+        return [row["output"] for row in self.rows]
+
+
+@pytest.fixture
+def run(tmp_path, flow, server):
+    return Bench(tmp_path, flow, server)

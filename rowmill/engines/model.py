@@ -42,7 +42,9 @@ def pin_model(job: Job, store: Store, *, move: bool = False) -> Model:
         identity["servers"] = server_names(job.urls)
     paths = [urlsplit(url).path.rstrip("/") for url in job.urls]
     completions = any(path.endswith("/completions") and not path.endswith("/chat/completions") for path in paths)
-    return Model(name, job.model, job.revision, chat=not completions if job.chat is None else job.chat, identity=identity)
+    return Model(
+        name, job.model, job.revision, chat=not completions if job.chat is None else job.chat, identity=identity
+    )
 
 
 def _loaded_model(job: Job, engine: str, options: dict[str, Any], store: Store, move: bool) -> Model:

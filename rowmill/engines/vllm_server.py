@@ -9,7 +9,6 @@ import shutil
 import sys
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 from rowmill.child import Child, private_folder

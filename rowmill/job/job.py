@@ -4,10 +4,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_serializer, model_validator
 
 from rowmill.job.checks import Checks
+from rowmill.job.cluster import Cluster
 from rowmill.job.formats import InputOptions, OutputOptions
 from rowmill.job.images import ImageAccess
 from rowmill.job.sampling import Sampling
 from rowmill.job.section import Section
+from rowmill.job.tensors import Tensors
 from rowmill.secrets import redact_settings
 
 _TEXT_MODES = ("generate", "classify", "embed")
@@ -20,6 +22,7 @@ _ONLY_IN_MODES = {
     "output_schema": ("generate",),
     "image_column": ("generate",),
     "truncate": ("classify", "embed"),
+    "tensors": ("predict",),
     "ignore_fields": ("raw",),
     "body_column": ("raw",),
 }
@@ -72,6 +75,8 @@ class Job(Section):
     """Where images may be read from."""
     truncate: bool = False
     """For classify and embed: cut text that is too long, instead of failing its row."""
+    tensors: Tensors = Field(default_factory=Tensors)
+    """For predict: how columns become the model's inputs, and which outputs to keep."""
     ignore_fields: list[str] = Field(default_factory=list)
     """For raw: keys that are left out of the posted body."""
     body_column: str | None = None
@@ -110,6 +115,8 @@ class Job(Section):
     """Also checkpoint after this many answers, not only every few seconds."""
     chunk_rows: int | None = Field(None, ge=1)
     """Requests in each Prefect task. Default: 2000, or more to keep a run within 200 tasks."""
+    cluster: Cluster = Field(default_factory=Cluster)
+    """A Ray cluster to spread the work over."""
     input_price: float | None = Field(None, ge=0)
     """The price of a million prompt tokens, for the estimate of `rowmill check`."""
     output_price: float | None = Field(None, ge=0)

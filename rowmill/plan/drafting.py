@@ -45,7 +45,7 @@ class Drafts:
     def write(self, snapshot: Snapshot, mode: Mode, job_digest: bytes) -> None:
         with (
             (self.folder / "bodies").open("wb") as bodies,
-            pq.ParquetWriter(self.folder / "drafts.parquet", _DRAFTS, "2.6", use_dictionary=False) as drafts,
+            pq.ParquetWriter(self.folder / "drafts.parquet", _DRAFTS, use_dictionary=False) as drafts,
             pq.ParquetWriter(self.folder / "unasked.parquet", _UNASKED) as unasked,
         ):
             for batch in snapshot.batches(mode.columns):

@@ -23,6 +23,7 @@ from rowmill.plan.keys import REPEAT_KEY, job_digest
 from rowmill.run import Run
 from rowmill.secrets import redact
 from rowmill.store.claims import claim
+from rowmill.words import count
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +86,8 @@ class Plan:
             "empty": self.empty,
             "invalid": self.failed,
         }
-        parts = [f"{count:,} {name}" for name, count in counts.items() if count or name == "to ask"]
-        return f"{self.rows:,} {'row' if self.rows == 1 else 'rows'}: {', '.join(parts)}."
+        parts = [f"{number:,} {name}" for name, number in counts.items() if number or name == "to ask"]
+        return f"{count(self.rows, 'row')}: {', '.join(parts)}."
 
 
 def make_plan(run: Run, snapshot: Snapshot) -> Plan:

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Without compiled bytecode, imports take twice as long. uv does not read pip's settings by itself.
+export UV_COMPILE_BYTECODE := 1
+UV_INSTALL := $(BIN)/uv pip install --quiet --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS))
+
+.PHONY: demo install test test-services lint
+
+demo: .venv/.demo
+	$(BIN)/rowmill run examples/reviews/job.yaml
+	@$(BIN)/python examples/reviews/show.py
+
+install: .venv/.dev
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-services: .venv/.dev
+	scripts/install-service vllm mlserver seaweedfs chromium
+	$(BIN)/pytest -m services $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	scripts/typecheck
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Rowmill needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/uv
+	$(UV_INSTALL) --constraint constraints.txt --editable '.[transformers]'
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(UV_INSTALL) --constraint constraints.txt --editable '.[transformers,s3,gcs,ray]' --group dev
+	@touch $@ .venv/.demo

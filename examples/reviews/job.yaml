@@ -1,0 +1,11 @@
+input: reviews.csv
+output: out/replies.jsonl
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+engine: transformers
+system: You answer customers for a shop, in one short and polite sentence.
+prompt: "A customer wrote about our {{ product }}: {{ text }}"
+sampling: {max_tokens: 48}
+checks:
+  input:
+    - {type: expect_column_values_to_be_unique, kwargs: {column: id}}
+  output: [no_empty_answers]

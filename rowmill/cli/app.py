@@ -1,0 +1,63 @@
+"""The table of subcommands, and how a failure becomes a message and an exit code."""
+
+import logging
+import signal
+import sys
+from types import FrameType
+from typing import Any
+
+import click
+
+from rowmill.errors import RowmillError
+from rowmill.loading import load
+from rowmill.secrets import redact
+
+log = logging.getLogger("rowmill.cli.traceback")
+
+_COMMANDS = {
+    "run": "rowmill.cli.run:run",
+    "check": "rowmill.cli.check:check",
+    "serve": "rowmill.cli.serve:serve",
+    "store": "rowmill.cli.store:store",
+    "tune": "rowmill.cli.tune:tune",
+    "requests": "rowmill.cli.requests:requests",
+    "infer": "rowmill.cli.infer:infer",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return load(_COMMANDS[cmd_name]) if cmd_name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        stopped: list[int] = []
+
+        def stop(number: int, frame: FrameType | None) -> None:
+            stopped.append(number)
+            raise KeyboardInterrupt
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, SystemExit, BrokenPipeError):
+            raise
+        except BaseException as error:
+            log.debug("The command failed.", exc_info=True)
+            if stopped:  # Libraries turn an interrupt into errors of their own.
+                message = "Stopped. The answers that had arrived are stored: run the same command again to go on."
+            elif isinstance(error, RowmillError):
+                message = f"Error: {error}"
+            else:
+                message = f"Unexpected error: {type(error).__name__}: {error}\nRun again with --debug to see where."
+            click.echo(redact(message), err=True)
+            sys.exit(error.exit_code if isinstance(error, RowmillError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="rowmill")
+def main() -> None:
+    """Run a model over every row of a dataset: checked, resumable, and never paid for twice."""

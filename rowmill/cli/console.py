@@ -1,0 +1,94 @@
+"""What a run shows on standard error: Rowmill's own lines and a progress bar, and none of the libraries' noise."""
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from rowmill.errors import BadJob
+from rowmill.secrets import redact
+
+if TYPE_CHECKING:
+    from rowmill.infer import Progress
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PLAIN_SECONDS = 10
+_DETAILED = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+
+
+def log_options(function: F) -> F:
+    log_file = click.option("--log-file", type=click.Path(), help="Append a full log here, the engine's included.")
+    debug = click.option("--debug", is_flag=True, help="Show the full log and tracebacks.")
+    return log_file(debug(function))
+
+
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        warning = "Warning: " if record.levelno >= logging.WARNING and self._fmt != _DETAILED else ""
+        return warning + redact(super().format(record))
+
+
+class Console(logging.Handler):
+    def __init__(self, log_file: str | None = None, debug: bool = False) -> None:
+        super().__init__(logging.DEBUG if debug else logging.INFO)
+        self.setFormatter(_Redacting(_DETAILED if debug else "%(message)s"))
+        self._handlers: list[logging.Handler] = [self]
+        if not debug:
+            self.addFilter(logging.Filter("rowmill"))
+        if log_file:
+            try:
+                self._handlers.append(logging.FileHandler(log_file, encoding="utf-8", errors="backslashreplace"))
+            except OSError as error:
+                raise BadJob(f"--log-file: cannot open {log_file}: {error.strerror}. Name another.") from error
+            self._handlers[-1].setFormatter(_Redacting(_DETAILED))
+        self._verbose = bool(debug or log_file)
+        self._bar: Any = None
+        self._printed_at = self._printed_done = 0.0
+        self.take_over_logging()
+
+    def take_over_logging(self) -> None:
+        """Call again after importing Prefect, which installs handlers of its own."""
+        logging.getLogger().handlers = list(self._handlers)
+        logging.getLogger("prefect._internal").handlers = list(self._handlers)
+        logging.getLogger("rowmill").setLevel(logging.DEBUG if self._verbose else logging.INFO)
+        logging.captureWarnings(True)
+        if not self._verbose:
+            warnings.simplefilter("ignore")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._bar:
+            self._bar.console.print(self.format(record), markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            click.echo(self.format(record), err=True)
+
+    def show(self, progress: "Progress") -> None:
+        if progress.started is None:
+            return
+        if sys.stderr.isatty():
+            self._draw(progress)
+            return
+        # In a scheduler's log, lines thin out as the hours go by.
+        elapsed = time.monotonic() - progress.started
+        due = elapsed - self._printed_at >= max(_PLAIN_SECONDS, min(elapsed / 20, 300))
+        if due or (progress.finished and progress.done != self._printed_done):
+            self._printed_at, self._printed_done = elapsed, progress.done
+            click.echo(progress.describe(), err=True)
+
+    def _draw(self, progress: "Progress") -> None:
+        if self._bar is None:
+            import rich.console
+            import rich.progress
+
+            columns = (rich.progress.BarColumn(30), rich.progress.TextColumn("{task.description}"))
+            self._bar = rich.progress.Progress(*columns, console=rich.console.Console(stderr=True), auto_refresh=False)
+            self._bar.add_task("", total=progress.total)
+            self._bar.start()
+        self._bar.update(0, completed=progress.done, description=progress.describe(), refresh=True)
+        if progress.finished:
+            self._bar.stop()
+            self._bar = None

@@ -1,0 +1,64 @@
+"""The stages after the model: changing any of them never calls it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rowmill import datasets, validation
+from rowmill.datasets import Snapshot
+from rowmill.errors import OutputRejected
+from rowmill.output import merge as merging
+from rowmill.output import publish as publishing
+from rowmill.output.formatters import formatted
+from rowmill.output.record import Record
+from rowmill.plan import Plan
+from rowmill.run import Run
+from rowmill.store.claims import release_older
+from rowmill.store.folding import fold
+from rowmill.store.tags import Tags
+from rowmill.tasks.preparing import record_verdict
+from rowmill.tasks.stage import stage
+
+
+@dataclass(frozen=True)
+class Merged:
+    table: Snapshot
+    """The input's columns and the added ones, which is what the checks see."""
+    files: tuple[str, ...]
+    """The output as it will be published."""
+
+
+@stage
+def merge(run: Run, snapshot: Snapshot, plan: Plan) -> Merged:
+    table, counts = merging.merge(run, snapshot, plan)
+    Record(run).add(**asdict(counts))
+    records, targets = formatted(table, run.mode(snapshot.schema), run.folder("formatted")), run.targets
+    exported = datasets.export(
+        records, run.folder("output"), targets.format, run.job.output_options, parts=targets.is_folder
+    )
+    Record(run).add(output={"neutralised_cells": exported.neutralised})
+    return Merged(table, exported.files)
+
+
+@stage
+def check_output(run: Run, merged: Merged) -> None:
+    verdict = validation.check_output(run.job, merged.table)
+    record_verdict(run, "output", verdict)
+    if not verdict.passed:
+        aside = run.targets.variant("rejected")
+        publishing.publish(merged.files, aside, Record(run).manifest("rejected"))
+        fold(run.shelf)
+        raise OutputRejected(
+            f"{run.targets.output} was not published, because it breaks its checks.\n{verdict.describe()}\n"
+            f"It is kept in {aside.output}. Fix the job or its checks and run again: stored answers are not paid twice."
+        )
+
+
+@stage
+def publish(run: Run, plan: Plan, merged: Merged) -> dict[str, Any]:
+    manifest = publishing.publish(merged.files, run.targets, Record(run).manifest("published"))
+    if run.limit is None:
+        Tags(run.store, run.lineage).finish(run.tag)
+    publishing.withdraw(run.targets.variant("rejected"))
+    release_older(run.store, run.claimant, plan.digest)
+    fold(run.shelf)
+    return manifest
