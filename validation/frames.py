@@ -66,9 +66,10 @@ class Column:
 class Frames:
     """Each pass yields the rows that meet the check's row condition, indexed by row number. No frame is empty."""
 
-    def __init__(self, check: Check, table: Table, fields: dict[str, Field]) -> None:
+    def __init__(self, check: Check, table: Table, fields: dict[str, Field], *, empty_is_null: bool = False) -> None:
         self.check = check
         self.table = table
+        self._empty_is_null = empty_is_null
         self.columns = {name: Column.survey(field, table) for name, field in fields.items()}
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
@@ -80,7 +81,7 @@ class Frames:
         for frame in frames:
             chosen = condition.select(frame) if condition and len(frame) else frame
             if len(chosen):
-                yield chosen
+                yield chosen.mask(chosen.eq("")) if self._empty_is_null else chosen
 
     @property
     def subject(self) -> Column:

@@ -18,6 +18,7 @@ from rowmill.job import Job
 from rowmill.scratch import scratch_folder
 from rowmill.validation import misfits, query_check, row_checks, whole_checks
 from rowmill.validation.check import Check
+from rowmill.validation.column_types import is_text
 from rowmill.validation.fields import CannotRun, Field, NoSuchField
 from rowmill.validation.findings import Finding
 from rowmill.validation.frames import Frames, find_fields
@@ -85,7 +86,7 @@ def _run(job: Job, check: Check, table: Table, folder: Path) -> tuple[str | None
     types: dict[str, pa.DataType] = {}
     try:
         fields = _fields(check, table.schema)
-        frames = Frames(check, table, fields)
+        frames = Frames(check, table, fields, empty_is_null=_counts_csv_nulls(job, check, table, fields))
         types = {name: surveyed.type for name, surveyed in frames.columns.items()}
         misfits.refuse_misfit(job, check, fields, types)
         finding = _way(check)(frames, folder)
@@ -101,6 +102,14 @@ def _run(job: Job, check: Check, table: Table, folder: Path) -> tuple[str | None
         cause = shortened(" ".join(str(error).split()) or type(error).__name__, 300).rstrip(".")
         finding = Finding(False, f"{cause}. {misfits.remedy(job, fields, types)}", ran=False)
     return ", ".join(str(fields.get(name, name)) for name in check.columns) or None, finding
+
+
+def _counts_csv_nulls(job: Job, check: Check, table: Table, fields: dict[str, Field]) -> bool:
+    """CSV has no null but the empty cell, so without this a not-null check on its text could never break."""
+    if not table.is_csv or not check.name.endswith(("_be_null", "_non_null_values_to_be_between")):
+        return False
+    field = fields[check.columns[0]]
+    return is_text(field.type) and field.column != job.output_column
 
 
 def _result(check: Check, column: str | None, finding: Finding, snapshot: Snapshot) -> CheckResult:

@@ -17,6 +17,7 @@ Piece = tuple[pa.Table, np.ndarray[Any, Any]]
 class Table:
     def __init__(self, snapshot: Snapshot, columns: set[str], folder: Path, *, skip_marked: bool) -> None:
         self.schema = snapshot.schema.remove_metadata()
+        self.is_csv = any(origin.delimiter for origin in snapshot.origins())
         self._file = folder / "columns.arrow"
         copied = pa.schema([field for field in self.schema if field.name in columns])
         self._names: list[str] = copied.names

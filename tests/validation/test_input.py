@@ -102,6 +102,12 @@ def test_a_numeric_check_on_csv_text_asks_for_input_schema_and_runs_with_it(benc
     assert declared.detail.startswith("expected")
 
 
+def test_an_empty_csv_cell_breaks_both_not_null_and_a_least_length(bench):
+    assert rows(bench.one(REVIEWS, "column_values_to_not_be_null", column="text")) == [2]
+    assert rows(bench.one(REVIEWS, "column_value_lengths_to_be_between", column="text", min_value=1)) == [2]
+    assert bench.one([{"text": ""}], "column_values_to_not_be_null", column="text").passed
+
+
 def test_order_in_text_is_explained(bench):
     assert "10 comes before 9" in bench.one("id\n9\n10\n", "column_values_to_be_increasing", column="id").detail
 
