@@ -36,6 +36,8 @@ def loads(data: bytes | str) -> Any:
 
 def has_huge_integer(data: bytes) -> bool:
     """Whether orjson might turn an integer into a float. It may say yes for digits in a string."""
+    if _LONG[::4] not in data[::4].translate(_DIGITS):
+        return False
     digits = data.translate(_DIGITS)
     return b" " + _LONG in digits or digits.startswith(_LONG)
 

@@ -40,6 +40,8 @@ class Recorder(ExitStack):
             data = b"\n".join(chunk.rows.texts)
             self.columns.see_records(chunk.rows.records, surrogates=chunk.rows.surrogates)
         else:
+            if (names := self.columns.known_as(chunk.rows.column_names)) != chunk.rows.column_names:
+                chunk.rows = chunk.rows.rename_columns(names)
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, chunk.rows.schema) as stream:
                 stream.write_table(chunk.rows)
@@ -88,6 +90,7 @@ def _as_json(records: Iterable[dict[str, Any]]) -> Iterator[list[bytes]]:
         try:
             if not isinstance(record, dict):
                 raise TypeError(f"it is a {type(record).__name__}")
+            "".join(map(str, record)).encode()  # A column's name cannot hold a lone surrogate.
             texts.append(jsontext.dumps(record))
         except (TypeError, ValueError) as error:
             remedy = "Return a dict of text, numbers, dates, lists and dicts."

@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowmill.datasets.names import match_column
+
 JSON = pa.json_()
 
 _EXACT_IN_A_FLOAT = 2**53
@@ -27,6 +29,15 @@ class Columns:
 
     def __len__(self) -> int:
         return len(self._columns)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
+    def known_as(self, names: list[str]) -> list[str]:
+        """These names as earlier files spelled them, so that `Text` in one file does not leave `text` empty."""
+        absent = [name for name in self._columns if name not in names]
+        known = [name if name in self._columns else match_column(name, absent) or name for name in names]
+        return known if len(set(known)) == len(known) else names
 
     def see_table(self, table: pa.Table) -> None:
         if self._first is None:

@@ -66,8 +66,10 @@ def input_files(job: Job) -> list[Location]:
     if pattern is None:
         return [root]
     files = [file for file, parts in _walk(root, (), pattern, {_real(root)}) if _matches(list(parts), pattern)]
-    if pattern[-1] in ("*", "**") and not job.input_options.format:
-        files = _data_files(files)
+    if not job.input_options.format:
+        # What a glob names by its extension is meant, whatever that is.
+        named = {file for file in files if pattern[1:] and pattern[-2][-1] != "*" and _fits(file.name, pattern[-2])}
+        files = [*named, *_data_files([file for file in files if file not in named])]
     if not files:
         shown = "/".join([str(root), *pattern]).removesuffix("/**")
         raise InputRefused(f"{shown}: there are no files to read. Check the path, or set input_options.format.")
@@ -90,12 +92,12 @@ def _resolve(job: Job) -> tuple[Location, list[str] | None]:
         pattern.insert(0, root.name)
         root = root.parent
     if pattern:
-        return root, pattern
+        return root, pattern if pattern[-1] == "**" else [*pattern, "**"]
     if kind == "directory" or (kind is None and job.input.endswith("/")):
         return root, ["**"]
     # On an object store, a path may be the start of its files' names.
     if kind is None and not root.is_local and not extension(root.name):
-        return root.parent, [root.name + "*"]
+        return root.parent, [root.name + "*", "**"]
     return root, None
 
 
@@ -134,9 +136,12 @@ def _matches(parts: list[str], pattern: list[str], *, partly: bool = False) -> b
         )
     if hidden and (name[0] != wanted[0] or name.endswith(_OUR_OWN)):
         return False
+    return _fits(name, wanted) and _matches(parts[1:], pattern[1:], partly=partly)
+
+
+def _fits(name: str, wanted: str) -> bool:
     lowered = stem(name) + name[len(stem(name)) :].lower()
-    fits = name == wanted or fnmatchcase(name, wanted) or fnmatchcase(lowered, wanted)
-    return fits and _matches(parts[1:], pattern[1:], partly=partly)
+    return name == wanted or fnmatchcase(name, wanted) or fnmatchcase(lowered, wanted)
 
 
 def _data_files(files: list[Location]) -> list[Location]:

@@ -8,7 +8,8 @@ from itertools import islice
 import pyarrow as pa
 
 from rowmill.datasets.readers.base import Broken, Chunk
-from rowmill.datasets.readers.dialect import BLANK, NO_DELIMITER, Layout, find_layout, settle_quoting, split_lines
+from rowmill.datasets.readers.dialect import BLANK, NO_DELIMITER, Layout, find_layout, split_lines
+from rowmill.datasets.readers.quoting import settle_quoting
 from rowmill.datasets.readers.regular import parse_regular
 from rowmill.datasets.readers.source import Source
 from rowmill.datasets.readers.text import Text, is_decoded
@@ -24,6 +25,7 @@ def read(source: Source, *, usual: str) -> Generator[Chunk, None, None]:
     text = Text(source)
     if (layout := _read_header(text, source, usual)) is None:
         return
+    source.has_header = True
     line = layout.skip + 1
     while True:
         block = text.whole_lines()

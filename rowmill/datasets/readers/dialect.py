@@ -108,7 +108,7 @@ def _read(lines: list[str], delimiter: str, source: Source) -> _Reading | None:
     reading = _read_as(lines, Dialect(delimiter, source.options.quoting), source)
     if reading and len(reading.names) > 1 and all(name.startswith(" ") for name in reading.names[1:] if name):
         cells = [cell for row in reading.body if len(row) == len(reading.names) for cell in row[1:] if cell]
-        if any(reading.names[1:]) and all(cell.startswith(" ") for cell in cells):
+        if any(reading.names[1:]) and sum(cell.startswith(" ") for cell in cells) >= len(cells) * 0.6:
             return _read_as(lines, replace(reading.dialect, padded=True), source)
     return reading
 
@@ -135,38 +135,3 @@ def _records(lines: Sequence[str], dialect: Dialect) -> Iterator[tuple[list[str]
         except csv.Error:
             done += 1
             yield lines[done - 1].rstrip("\r\n").split(dialect.delimiter), done
-
-
-def settle_quoting(lines: list[str], layout: Layout, source: Source, line: int, *, ended: bool) -> str | None:
-    """Whether tab-separated cells are quoted, as spreadsheets write them, or raw. None if the lines read alike."""
-    lines = [text for text in lines if text.strip()]
-    raw = [text.rstrip("\r\n").split(layout.dialect.delimiter) for text in lines]
-    opening = [cell for row in raw for cell in row if cell.startswith('"')]
-    if not opening:
-        return None
-    raw_faults = sum(len(row) != layout.width for row in raw)
-    reader, quoted = layout.dialect.reader(lines), []
-    try:
-        quoted.extend(reader)
-    except csv.Error as error:
-        if ended or "end of data" not in str(error) or not raw_faults:
-            # A quoted file with one fault in it is still a quoted file.
-            whole = sum(bool(re.fullmatch(r'"(?:[^"]|"")*"', cell)) for cell in opening)
-            doubled = any('""' in cell.strip('"') for cell in opening)
-            return "standard" if doubled and whole > len(opening) * 0.8 else "none"
-    quoted_faults = sum(len(row) != layout.width for row in quoted)
-    if raw_faults != quoted_faults:
-        return "standard" if quoted_faults < raw_faults else "none"
-    # A program that quotes leaves no quote in a bare cell, and quotes either for a reason or a whole column.
-    if any('"' in cell and not cell.startswith('"') for row in raw for cell in row) and len(quoted) == len(raw):
-        return "none"
-    if len(quoted) == len(raw) or layout.width == 1:
-        whole_column = any(
-            all(cell.startswith('"') for cell in cells if cell) and any(cells) for cells in zip(*raw, strict=False)
-        )
-        if whole_column or any(re.search(r'[",;|]|^\s|\s$|^$', cell[1:-1]) for cell in opening):
-            return "standard"
-    raise InputRefused(
-        f"{source.place(line)}: quotes may enclose cells here, or be part of the text. "
-        "Set input_options.quoting to standard, or to none to keep them as text."
-    )

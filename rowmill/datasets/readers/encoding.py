@@ -26,10 +26,10 @@ _CANDIDATES = [
 _WESTERN_WORD = re.compile(
     "|".join(
         [
-            "(?:[a-zàâçéêëîïôûü]|è(?![aeiou])|ù$|œ(?=[uidcn])|æ)+",  # French
+            "(?:[a-zàâçéëîïôûü]|ê(?!$)|è(?![aeiou])|ù$|œ(?=[uidcn])|æ)+",  # French
             "[a-zäöüßé]+",  # German, Finnish
             "[a-záéíóúñü]+[ºª]?",  # Spanish
-            "(?:[a-záâàçéêíóôú]|ã(?=[oes]|$)|õ(?=e))+",  # Portuguese
+            "(?:[a-záâàçéíóôú]|(?<!i)ê|ê(?=n)|ã(?=[oes]|$)|õ(?=e))+",  # Portuguese
             "[a-z]*[àèéìòù]",  # Italian
             "[a-zàçèéíïòóúü]+",  # Catalan
             "[a-zåæøé]+|[a-zåäöé]+",  # Danish, Norwegian, Swedish
@@ -37,8 +37,10 @@ _WESTERN_WORD = re.compile(
         ]
     )
 )
+_KANA = re.compile("[\u3041-\u30ff]")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _WORD = re.compile(r"[^\W\d_]+")
-_SYMBOL_IN_A_WORD = re.compile(r"[^\W\d_][^\x00-\x7f\w’‘´–—…\xa0\xad·“”«»®™°×•][^\W\d_]|[a-z][‚„¡¿¤¦¨¬¯¸ˆ˜‡‰‹]|\ufffd")
+_SYMBOL_IN_A_WORD = re.compile(r"[^\W\d_][^\x00-\x7f\w’‘´–—…\xa0\xad·®™°×•][^\W\d_]|[a-z][‚„¡¿¤¦¨¬¯¸ˆ˜‡‰‹]|\ufffd")
 
 
 def by_mark(source: Source) -> str | None:
@@ -89,6 +91,9 @@ def _is_western(text: str) -> bool:
 def _clear_winner(sample: bytes, name: str) -> str:
     from charset_normalizer import from_bytes
 
+    japanese = sample.decode("cp932", "replace")
+    if "\ufffd" not in japanese[:-1] and len(_KANA.findall(japanese)) > max(10, len(_NOT_ASCII.findall(japanese)) / 3):
+        return "cp932"
     matches = list(from_bytes(sample, cp_isolation=_CANDIDATES, preemptive_behaviour=False))
     evidence = len(sample) - len(sample.decode("ascii", "ignore"))
     if matches and evidence >= 100:

@@ -38,6 +38,8 @@ class _Sheet:
 def read(source: Source) -> Generator[Chunk, None, None]:
     from python_calamine import CalamineError
 
+    if not source.head():
+        return
     is_zip = source.head().startswith(b"PK")
     file = source.seekable()
     try:

@@ -3,22 +3,19 @@
 import json
 import re
 from collections.abc import Generator, Sequence
-from itertools import accumulate, islice
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
-import orjson
-
-from rowmill.datasets import jsontext
 from rowmill.datasets.names import match_column
-from rowmill.datasets.readers.base import DEEPEST_NESTING, Broken, Chunk, JsonRows, excerpt
+from rowmill.datasets.readers.base import Chunk, JsonRows, excerpt
+from rowmill.datasets.readers.json_records import TOO_DEEP, parse_records
 from rowmill.datasets.readers.source import Source
-from rowmill.datasets.readers.text import Text, is_decoded
+from rowmill.datasets.readers.text import Text
 from rowmill.errors import InputRefused
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_TOO_DEEP = Broken(f"it is nested more than {DEEPEST_NESTING} levels deep", "Flatten it.")
+_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*(?=\{)")
 _SCANNER = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
@@ -75,7 +72,7 @@ def _lines(text: Text, source: Source) -> Generator[Chunk, None, None]:
             numbers = [number for number, record in zip(numbers, texts, strict=True) if record]
             texts = list(filter(None, texts))
         if texts:
-            yield _chunk(texts, numbers, text, source)
+            yield parse_records(texts, numbers, text, source)
         if text.ended:
             return
         if len(text.pending) > source.record_limit:
@@ -101,6 +98,7 @@ class _Document:
             self._at += 1
             sign = yield from self._next_sign()
             while sign != "]":
+                self._take_run()
                 yield from self._take_record()
                 if (sign := (yield from self._next_sign())) == ",":
                     self._at += 1
@@ -119,6 +117,14 @@ class _Document:
                 return self._text.pending[self._at : self._at + 1]
             yield from self._read_more()
 
+    def _take_run(self) -> None:
+        """The fast way through records that are whole and have another after them."""
+        pending = self._text.pending
+        with suppress(json.JSONDecodeError, RecursionError):
+            while comma := _COMMA.match(pending, end := _SCANNER.raw_decode(pending, self._at)[1]):
+                self._keep(end)
+                self._advance(comma.end())
+
     def _take_record(self) -> Generator[Chunk, None, None]:
         while True:
             pending = self._text.pending
@@ -127,7 +133,7 @@ class _Document:
                 if end < len(pending) or self._text.ended:
                     break
             except RecursionError:
-                raise self._refusal(_TOO_DEEP.cause) from None
+                raise self._refusal(TOO_DEEP.cause) from None
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(pending) - 16
                 if self._text.ended or not cut_short:
@@ -137,10 +143,13 @@ class _Document:
             if len(pending) - self._at > self._source.record_limit:
                 raise self._source.too_large(self._line)
             yield from self._read_more()
-        written = pending[self._at : end].encode(errors="surrogatepass")
+        self._keep(end)
+        self._advance(end)
+
+    def _keep(self, end: int) -> None:
+        written = self._text.pending[self._at : end].encode(errors="surrogatepass")
         self._texts.append(b"".join(map(bytes.strip, written.splitlines())))
         self._lines.append(self._line)
-        self._advance(end)
 
     def _advance(self, end: int) -> None:
         self._line += self._text.pending.count("\n", self._at, end)
@@ -153,89 +162,10 @@ class _Document:
 
     def _flush(self) -> Generator[Chunk, None, None]:
         if self._texts:
-            yield _chunk(self._texts, self._lines, self._text, self._source)
+            yield parse_records(self._texts, self._lines, self._text, self._source)
             self._texts, self._lines = [], []
 
     def _refusal(self, cause: str) -> InputRefused:
         # No record can be trusted to start after a fault in a document, so it cannot be marked and passed over.
         near = excerpt(self._text.pending[self._at : self._at + 60].partition("\n")[0])
         return InputRefused(f"{self._source.place(self._line)}: {cause}{near and ': ' + near}. Correct the file.")
-
-
-def _chunk(texts: list[bytes], lines: Sequence[int], text: Text, source: Source) -> Chunk:
-    if max(map(len, texts)) > source.record_limit:
-        raise source.too_large(next(n for n, t in zip(lines, texts, strict=True) if len(t) > source.record_limit))
-    records = _parse_ordinary(texts)
-    if records is not None:
-        return Chunk(JsonRows(texts, records, surrogates=False), lines)
-    records, broken = [], {}
-    for index, written in enumerate(texts):
-        # Files that were joined keep their byte order marks.
-        written = written.removeprefix(b"\xef\xbb\xbf")
-        ordinary = _parse_ordinary([written])
-        record = ordinary[0] if ordinary else _parse_carefully(written, text)
-        if isinstance(record, Broken):
-            broken[index], record = record, {}
-        records.append(record)
-        texts[index] = written if record else b"{}"
-    return Chunk(JsonRows(texts, records, surrogates=True), lines, broken)
-
-
-def _parse_ordinary(texts: list[bytes]) -> list[dict[str, Any]] | None:
-    """The records, if orjson can be trusted with every one of them."""
-    joined = b"\n".join(texts)
-    if jsontext.has_huge_integer(joined) or (_may_be_deep(joined) and any(map(_is_too_deep, texts))):
-        return None
-    try:
-        records = list(map(orjson.loads, texts))
-    except orjson.JSONDecodeError:
-        return None
-    if set(map(type, records)) != {dict} or not all(records):
-        return None
-    # orjson keeps the last of a repeated key, which then is missing from the records when they are written again.
-    return records if _count_keys(orjson.dumps(records)) == _count_keys(joined) else None
-
-
-def _count_keys(data: bytes) -> int:
-    return data.translate(None, b" \t").count(b'":')
-
-
-def _may_be_deep(joined: bytes) -> bool:
-    return max(map(len, joined.translate(None, _NOT_BRACKETS.replace(b"\n", b"")).split(b"\n"))) > DEEPEST_NESTING
-
-
-def _is_too_deep(written: bytes) -> bool:
-    if written.count(b"[") + written.count(b"{") <= DEEPEST_NESTING:
-        return False
-    brackets = _STRING.sub(b"", written).translate(None, _NOT_BRACKETS)
-    return any(depth > DEEPEST_NESTING for depth in accumulate(1 if sign in b"[{" else -1 for sign in brackets))
-
-
-def _parse_carefully(written: bytes, text: Text) -> dict[str, Any] | Broken:
-    line = written.decode(errors="surrogatepass")
-    if not is_decoded(line):
-        return text.undecodable(line)
-    if _is_too_deep(written):
-        return _TOO_DEEP
-    try:
-        record = json.loads(line, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at').lower()} at character {error.pos + 1}"
-        return Broken(f"it is not valid JSON ({cause})", "Correct or remove the line.", line)
-    except KeyError as error:
-        return Broken(f"it has the key {excerpt(error.args[0])} twice", "Keep one.", line)
-    except ValueError:
-        return Broken("it has an integer of more than 4,300 digits", "Put it in quotes.", line)
-    if not isinstance(record, dict):
-        return Broken("it is not a JSON object", 'Give each value a name, as in {"input": ...}.', line)
-    if not all(map(is_decoded, record)):
-        return Broken("a key has a lone surrogate", "Rename it.", line)
-    return record
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    for key, value in pairs:
-        if record.setdefault(key, value) != value:
-            raise KeyError(key)
-    return record

@@ -47,6 +47,7 @@ class Source(ExitStack):
         self.record_limit = job.input_options.max_record_mb * 2**20
         self.name = str(location)
         self.unit = "line"
+        self.has_header = False
         self.delimiter: str | None = None
         self._scratch = scratch
         self._sampling = sampling

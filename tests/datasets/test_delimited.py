@@ -1,0 +1,167 @@
+import pytest
+
+CLEAN = [{"id": "1", "text": "Très bon"}, {"id": "2", "text": "slow, but fine"}]
+PLAIN = 'id,text\n1,Très bon\n2,"slow, but fine"\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace("\n", "\r\r\n"),
+        PLAIN.rstrip(),
+        PLAIN + "\x1a",
+        PLAIN.replace("\n", ",\n"),
+        PLAIN.replace("\n", ",,\n") + ",,,\n   \n",
+        'id,text\n1,Très bon,\n2,"slow, but fine",\n',
+        'id, text\n1, Très bon\n2, "slow, but fine"\n',
+        "id|text\n1|Très bon\n2|slow, but fine\n",
+        "id\ttext\n1\tTrès bon\n2\tslow, but fine\n",
+        "sep=;\nid;text\n1;Très bon\n2;slow, but fine\n",
+        "\n\nReviews\n" + PLAIN,
+        "Text\n" + PLAIN,
+        "Exported,2026-03-01\nBy,Ann\n\n" + PLAIN,
+        "# made by a tool, version 2\n" + PLAIN,
+        *(PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")),
+    ],
+)
+def test_an_ordinary_file_reads_like_a_clean_one(data, content):
+    assert data.rows(data.file("a.csv", content)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("id~text\n1~Très bon\n2~slow, but fine\n", {"delimiter": "~"}),
+        ("Exported,today\n" + PLAIN, {"header_line": 2}),
+        (PLAIN.encode("mac_roman"), {"encoding": "mac_roman"}),
+        (PLAIN.encode("utf-16-be"), {"encoding": "utf-16"}),
+    ],
+)
+def test_an_option_settles_an_unusual_file(data, content, options):
+    assert data.rows(data.file("a.csv", content), **options) == CLEAN
+
+
+def test_a_file_may_have_no_header(data):
+    assert data.rows(data.file("a.csv", "1,a\n2,b\n"), header_line=0)[0] == {"column_1": "1", "column_2": "a"}
+
+
+def test_the_header_is_kept_as_written_and_a_nameless_column_is_numbered(data):
+    assert data.rows(data.file("a.csv", ", Text \n0,a\n")) == [{"column_1": "0", " Text ": "a"}]
+
+
+def test_a_cell_that_looks_like_the_jobs_column_does_not_become_the_header(data):
+    assert data.column(data.file("a.csv", "id,kind\n1,image\n2,text\n3,image\n"), "id") == ["1", "2", "3"]
+
+
+def test_one_column_keeps_its_commas_and_its_quoted_empty_cells(data):
+    path = data.file("a.csv", 'text\nslow, but fine\n""\ntext, mostly\nok, then\n')
+    assert data.column(path) == ["slow, but fine", "", "text, mostly", "ok, then"]
+
+
+def test_two_delimiters_that_fit_alike_are_not_guessed_between(data):
+    path = data.file("a.csv", "name;price, EUR\ntea;1,5\n")
+    assert "input_options.delimiter" in data.refusal(path, columns=[])
+    assert data.rows(path, columns=["name"]) == [{"name": "tea", "price, EUR": "1,5"}]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("3\n", "has 1 cell"),
+        ("3,slow, but fine,\n", "has 4 cells"),
+        ('3,"said "hi" twice",x\n', "quote is not closed"),
+        ('3,"said \\"hi\\"",x\n', "input_options.quoting"),
+        ('3,"open,x\n', "quote is never closed"),
+        (b"3,caf\xe9,x\n", "input_options.encoding"),
+    ],
+)
+def test_a_broken_row_is_refused_by_line_or_marked_in_place(data, any_block_size, rows, cause):
+    before = ("id,text,note\n" + '1,"é\r\né",x\n' * 30).encode()
+    path = data.file("a.csv", before + (rows if isinstance(rows, bytes) else rows.encode()) + b"4,last,x\n")
+    assert "a.csv line 62:" in data.refusal(path)
+    assert cause in data.refusal(path)
+    assert data.column(path, mark=True) == [*["é\r\né"] * 30, None, "last"]
+    assert [(row, why[:30]) for row, why in data.problems(path).items()] == [(30, "invalid input: a.csv line 62: ")]
+
+
+def test_a_header_that_is_too_narrow_is_not_taken_for_a_title(data):
+    assert "line 2: it has 3 cells" in data.refusal(data.file("a.csv", "id,text\nx,a,b\ny,c,d\n"), columns=[])
+
+
+def test_a_late_value_under_no_name_is_not_dropped(data):
+    assert "line 402: cell 3" in data.refusal(data.file("a.csv", "id,text,\n" + "1,a,\n" * 400 + "2,b,c\n"))
+
+
+def test_backslash_quoting_is_an_option(data):
+    assert data.column(data.file("a.csv", 'id,text\n1,"said \\"hi\\""\n'), quoting="backslash") == ['said "hi"']
+
+
+def test_a_cell_may_hold_megabytes(data):
+    cell = "line\r\n" * 500_000
+    assert data.column(data.file("a.csv", f'id,text\n1,"{cell}"\n2,b\n')) == [cell, "b"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        ('1\t"two\nlines"\n2\t"a ""b"""\n', ["two\nlines", 'a "b"']),
+        ('1\t"Yes," she said\n2\t"No"\n', ['"Yes," she said', '"No"']),
+        ('1\t"Jaws"\n2\ta 5" screen\n', ['"Jaws"', 'a 5" screen']),
+        ('1\t"a"\n2\t"b"\n', ["a", "b"]),
+    ],
+)
+def test_tsv_is_read_with_or_without_quoting(data, rows, texts):
+    assert data.column(data.file("a.tsv", "id\ttext\n" + rows)) == texts
+
+
+def test_tsv_quotes_are_judged_where_they_first_appear(data):
+    path = data.file("a.tsv", "id\ttext\n" + f"1\t{'a' * 1000}\n" * 1100 + '2\t"Best ever\n3\tok\n')
+    assert data.column(path)[-2:] == ['"Best ever', "ok"]
+
+
+def test_tsv_quotes_that_might_swallow_a_row_are_not_guessed(data):
+    path = data.file("a.tsv", 'id\ttext\n1\t"Best ever\n2\tit is 5"\n')
+    assert "line 2" in data.refusal(path)
+    assert "input_options.quoting" in data.refusal(path)
+    assert data.column(path, quoting="none") == ['"Best ever', 'it is 5"']
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "Größe passt nicht – “schön” wär’s, 5 €"),
+        ("cp1252", "¿Qué tal? Não gostei. Søren købte æbler"),
+        ("cp932", "とても良い商品でした。配送も早かったです。"),
+        (
+            "cp1251",
+            "Очень хороший чайник. Доставка была долгой, но товар отличный. "
+            "Спасибо продавцу, всё пришло вовремя и в хорошей упаковке",
+        ),
+    ],
+)
+def test_a_legacy_encoding_is_read_with_a_notice(data, caplog, encoding, text):
+    assert data.column(data.file("a.csv", f"id;text\n1;{text}\n".encode(encoding))) == [text]
+    assert "input_options.encoding" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Děkuji, přišlo včas"),
+        ("cp1250", "Nie polecam, się psuje"),
+        ("cp1254", "Teşekkür ederim, beğendim"),
+        ("cp1251", "Спасибо"),
+        ("mac_roman", "Très bon café"),
+        ("cp850", "Größe passt nicht"),
+    ],
+)
+def test_an_encoding_that_is_left_open_is_asked_for(data, encoding, text):
+    path = data.file("a.csv", f"id;text\n1;{text}\n".encode(encoding))
+    assert "input_options.encoding" in data.refusal(path)
+    assert data.column(path, encoding=encoding) == [text]
+
+
+def test_the_first_accent_may_come_after_megabytes(data):
+    path = data.file("a.csv", ("id,text\n" + f"1,{'a' * 1000}\n" * 2200 + "2,café\n").encode("cp1252"))
+    assert data.column(path)[-1] == "café"
