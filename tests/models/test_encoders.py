@@ -136,10 +136,9 @@ def test_a_checkpoint_of_only_t5s_encoder_embeds(tmp_path):
     )
 
 
-def test_a_module_that_cannot_be_followed_is_refused(tmp_path):
-    folder = save_untrained(tmp_path, "bert", "AutoModel", SENTENCES, **SMALL)
-    kinds = ["Transformer", "CNN", "Pooling"]
-    modules = [{"type": f"sentence_transformers.models.{kind}", "path": ""} for kind in kinds]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    with pytest.raises(BadJob, match="Transformer, CNN, Pooling, which the transformers engine cannot follow"):
-        embed(folder, TEXTS)
+@pytest.mark.parametrize("first", ["sentence_transformers.models.CNN", "its_own.Transformer"])
+def test_a_module_that_cannot_be_followed_is_refused(tmp_path, first):
+    modules = [{"type": kind, "path": ""} for kind in (first, "sentence_transformers.models.Pooling")]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(BadJob, match="Pooling, which the transformers engine cannot follow"):
+        embed(tmp_path, TEXTS)

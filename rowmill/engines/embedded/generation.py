@@ -78,12 +78,12 @@ class Generator(Runner):
         return self._generate(rows, self._job.sampling, early)
 
     def rehearse(self, rows: list[Row]) -> None:
-        # The answer's tokens are put in front as part of the prompt: the same cache, without a step for each.
-        more = self._job.sampling.max_tokens - 1
-        longer = [
-            Row(row.length, row.prompt[:1] * more + row.prompt) if type(row.prompt) is list else row for row in rows
-        ]
-        self._generate(longer, self._job.sampling.model_copy(update={"max_tokens": 1}), lambda row, answer: None)
+        steps = self._job.sampling.max_tokens
+        if type(rows[0].prompt) is list and not self.checkpoint.config.is_encoder_decoder:
+            # As part of the prompt, the answer's tokens fill the same cache without a step for each.
+            rows, steps = [Row(row.length, row.prompt[:1] * (steps - 1) + row.prompt) for row in rows], 1
+        to_the_end = {"max_tokens": steps, "ignore_eos": True, "stop": []}
+        self._generate(rows, self._job.sampling.model_copy(update=to_the_end), lambda row, answer: None)
 
     def _rows(self, request: Request) -> list[Row] | RowError:
         try:

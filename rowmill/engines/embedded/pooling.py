@@ -32,8 +32,9 @@ class Recipe:
     def __init__(self, model: Model) -> None:
         self._model = model
         listed = model_json(model, "modules.json")
-        modules = [(module["type"].removeprefix("sentence_transformers."), module["path"]) for module in listed]
-        kinds = [kind.rpartition(".")[2] for kind, _ in modules]
+        modules = [(module["type"], module["path"]) for module in listed]
+        # The library's classes have moved between its versions. One of the model's own may share a name with them.
+        kinds = [kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind for kind, _ in modules]
         if listed and (kinds[:2] != ["Transformer", "Pooling"] or not _LATER_MODULES.issuperset(kinds[2:])):
             raise self._unsupported(f"the modules {', '.join(kinds)}")
         self.subfolder: str = modules[0][1] if listed else ""

@@ -31,14 +31,17 @@ class Tuner:
     def __init__(self, job: Job, model: Model, longest: list[Request], typical: list[Request]) -> None:
         self._runner = load_runner(job, model, threading.Event())
         self.device = self._runner.checkpoint.device
-        self.tries_memory = self.device.type != "cpu"
-        """A CPU that runs out of memory gets the process killed, so there the largest batch is an estimate."""
         prepared = self._runner.prepare([*typical, *longest])
         self._typical, long_rows = _askable(prepared[: len(typical)]), _askable(prepared[len(typical) :])
         if not self._typical:
             raise InputRefused(f"None of the sampled rows can be asked. The first says: {prepared[0]}")
         self._longest = max([*long_rows, *self._typical], key=lambda row: row.length)
         self.longest_tokens = self._longest.length
+
+    @property
+    def tries_memory(self) -> bool:
+        """A CPU that runs out of memory gets the process killed, so there the largest batch is an estimate."""
+        return self.device.type != "cpu"
 
     def largest(self, most: int) -> int:
         """The most rows, each as long as the longest, that fit in one batch."""

@@ -1,0 +1,116 @@
+"""Classification, embeddings and images on real vLLM, each judged by another implementation or by the picture."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+
+import numpy as np
+import pytest
+
+from rowmill import Job
+from rowmill.engines import create_engine
+from rowmill.exchange import Model
+from rowmill.images import ImageResolver
+from support.embedded import SENTENCES, VISION, request, texts, tokenizer_of
+from support.pictures import COLOUR_QUESTION, picture
+from support.rows import read_rows, write_rows
+
+pytestmark = [pytest.mark.services, pytest.mark.usefixtures("real_vllm")]
+
+TEXTS = ["Superb.", "A dull, lifeless film that wastes its cast.", 'Café "crème", 世界']
+LONG = "The river turns the wheel, and the wheel turns the stones. " * 60
+EXACT = {"enforce_eager": True, "dtype": "float32"}
+
+
+def engine(name, model, **fields):
+    return create_engine(Job(**{"input": "unused.csv", "model": model} | fields), Model(name, model))
+
+
+async def answers(running, requests):
+    return await asyncio.gather(*map(running.infer, requests), return_exceptions=True)
+
+
+@asynccontextmanager
+async def url_of(managed):
+    """Offers the managed vLLM on a port, so that one start also serves the openai engine."""
+
+    async def copy(reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(65536):
+                writer.write(data)
+        writer.close()
+
+    async def relay(reader, writer):
+        replies, requests = await asyncio.open_unix_connection(managed._server.client._socket)
+        await asyncio.gather(copy(reader, requests), copy(replies, writer))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+
+
+def test_vllm_classifies_as_transformers_pipeline_does(tmp_path, flow):
+    import torch
+    import transformers
+
+    # vLLM does not load DistilBERT, so this is a real BERT under a head that is untrained but fixed.
+    torch.manual_seed(0)
+    names = {0: "one", 1: "two", 2: "three"}
+    auto_class = transformers.AutoModelForSequenceClassification
+    auto_class.from_pretrained(SENTENCES, id2label=names, initializer_range=1.0).save_pretrained(tmp_path / "model")
+    tokenizer_of(SENTENCES).save_pretrained(tmp_path / "model")
+    source = write_rows(tmp_path / "in.jsonl", [{"input": text} for text in [*TEXTS, LONG]])
+    job = {"mode": "classify", "engine": "vllm", "engine_options": EXACT, "checks": {"max_failed_fraction": 0.5}}
+    flow(Job(input=source, output=tmp_path / "out.jsonl", model=tmp_path / "model", **job))
+
+    *rows, overlong = read_rows(tmp_path / "out.jsonl")
+    pipeline = transformers.pipeline("text-classification", model=str(tmp_path / "model"), top_k=None)
+    assert [row["output"] for row in rows] == [scores[0]["label"] for scores in pipeline(TEXTS)]
+    for column, function in (("output_logits", "none"), ("output_probabilities", "softmax")):
+        for row, scores in zip(rows, pipeline(TEXTS, function_to_apply=function), strict=True):
+            expected = {score["label"]: score["score"] for score in scores}
+            assert dict(zip(names.values(), row[column], strict=True)) == pytest.approx(expected, abs=1e-3)
+    assert overlong["output_error"].startswith("too long:")
+
+
+def test_vllm_and_a_server_embed_as_sentence_transformers_does():
+    from sentence_transformers import SentenceTransformer
+
+    requests = [request({"text": text}) for text in [*TEXTS, LONG]]
+
+    async def run():
+        async with (
+            engine("vllm", SENTENCES, mode="embed", truncate=True, engine_options=EXACT) as managed,
+            url_of(managed) as url,
+            engine("openai", SENTENCES, mode="embed", url=url) as server,
+        ):
+            return await answers(managed, requests), await answers(server, requests)
+
+    truncated, (*served, overlong) = asyncio.run(run())
+    expected = SentenceTransformer(SENTENCES).encode([*TEXTS, LONG])
+    np.testing.assert_allclose([np.frombuffer(answer.payload, "<f4") for answer in truncated], expected, atol=1e-4)
+    np.testing.assert_allclose([np.frombuffer(answer.payload, "<f4") for answer in served], expected[:-1], atol=1e-4)
+    assert truncated[-1].prompt_tokens == 256
+    assert str(overlong).startswith("too long:")
+
+
+def test_smolvlm_names_colours_on_vllm_and_on_a_server(tmp_path):
+    fields = {"input": tmp_path / "in.csv", "image_column": "image", "sampling": {"max_tokens": 4}}
+    fields["input"].write_text("image\n")
+    resolver = ImageResolver(Job(model=VISION, **fields), tmp_path)
+    processor = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    options = {"enforce_eager": True, "max_model_len": 512, "mm_processor_kwargs": processor}
+
+    def asking(colour, kind):
+        [digest], attachments = resolver.resolve(picture(colour, kind))
+        parts = [{"type": "image", "digest": digest}, {"type": "text", "text": COLOUR_QUESTION}]
+        return request({"messages": [{"role": "user", "content": parts}]}, attachments=attachments)
+
+    async def run():
+        async with (
+            engine("vllm", VISION, engine_options=options, **fields) as managed,
+            url_of(managed) as url,
+            engine("openai", VISION, url=url, **fields) as server,
+        ):
+            first = await answers(managed, [asking("red", "PNG"), asking("blue", "JPEG")])
+            return first + await answers(server, [asking("green", "BMP")])
+
+    assert [text.strip(" .").lower() for text in texts(asyncio.run(run()))] == ["red", "blue", "green"]
