@@ -51,7 +51,7 @@ def test_the_header_is_kept_as_written_and_a_nameless_column_is_numbered(data):
 
 
 def test_a_cell_that_looks_like_the_jobs_column_does_not_become_the_header(data):
-    assert data.column(data.file("a.csv", "id,kind\n1,image\n2,text\n3,image\n"), "id") == ["1", "2", "3"]
+    assert data.column(data.file("a.csv", "id,kind\n1,image\n\n2,text\n3,image\n"), "id") == ["1", "2", "3"]
 
 
 def test_one_column_keeps_its_commas_and_its_quoted_empty_cells(data):
@@ -135,7 +135,8 @@ def test_tsv_quotes_that_might_swallow_a_row_are_not_guessed(data):
         ("cp932", "とても良い商品でした。配送も早かったです。"),
         (
             "cp1251",
-            "Очень хороший чайник. Доставка была долгой, но товар отличный. "
+            "Очень хороший чайник, быстро закипает. Не рекомендую, сломался через неделю. "
+            "Доставка была долгой, но товар отличный. "
             "Спасибо продавцу, всё пришло вовремя и в хорошей упаковке",
         ),
     ],

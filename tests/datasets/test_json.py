@@ -87,6 +87,11 @@ def test_a_broken_line_is_refused_by_number_or_marked_in_place(data, any_block_s
     assert list(data.problems(path)) == [20]
 
 
+def test_a_record_of_megabytes_in_an_array_is_read_whole(data):
+    rows = [{"text": '"]}' * 2**20}, {"text": "b"}]
+    assert data.rows(data.file("a.json", json.dumps(rows))) == rows
+
+
 def test_the_deepest_record_allowed_can_be_written_in_every_format(data):
     snapshot = data.snapshot(data.file("a.jsonl", '{"v":' + "[" * 199 + '"[[[["' + "]" * 199 + "}"))
     assert all(data.export(snapshot, format).stat().st_size > 398 for format in ("jsonl", "csv", "parquet"))

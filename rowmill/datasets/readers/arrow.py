@@ -25,7 +25,8 @@ def read(source: Source) -> Generator[Chunk, None, None]:
 def chunks(batches: Iterable[pa.RecordBatch], source: Source) -> Iterator[Chunk]:
     source.unit = "row"
     # A partitioned dataset keeps some of its columns only in the names of its folders, as in lang=en.
-    partitions = dict(map(unquote, folder.split("=", 1)) for folder in source.folders if "=" in folder)
+    pairs = (folder.split("=", 1) for folder in source.folders if "=" in folder)
+    partitions = {unquote(name): unquote(value) for name, value in pairs}
     row = 1
     for table in _gathered(batches):
         refuse_repeated(table.column_names, source.name)

@@ -32,6 +32,7 @@ def read(source: Source, *, usual: str) -> Generator[Chunk, None, None]:
         text.pending = text.pending[len(block) :]
         if layout.dialect.quoting is None and '"' in block:
             layout = _with_quoting(layout, split_lines(block), source, line, ended=text.ended, usual=usual)
+        in_quotes = False
         is_large = len(block) > source.record_limit
         if not is_large and (table := parse_regular(block, layout)) is not None:
             yield Chunk(table, range(line, line + len(table)))
@@ -43,11 +44,21 @@ def read(source: Source, *, usual: str) -> Generator[Chunk, None, None]:
                 yield rows.chunk()
             text.pending = "".join(lines[rows.done :]) + text.pending
             line += rows.done
+            in_quotes = rows.done < len(lines) and layout.dialect.quoting == "standard"
         if text.ended:
             return
+        _read_on(text, source, line, in_quotes=in_quotes)
+
+
+def _read_on(text: Text, source: Source, line: int, *, in_quotes: bool) -> None:
+    """Within a quoted cell, reads until something could close it: parsing any sooner would be wasted."""
+    searched = len(text.whole_lines())
+    while True:
         if len(text.pending) > source.record_limit:
             raise source.too_large(line, "A quote that is never closed does this. ")
         text.read_more()
+        if text.ended or not in_quotes or '"' in text.pending[searched:].replace('""', ""):
+            return
 
 
 def _read_header(text: Text, source: Source, usual: str) -> Layout | None:

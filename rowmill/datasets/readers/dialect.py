@@ -117,10 +117,12 @@ def _read_as(lines: list[str], dialect: Dialect, source: Source) -> _Reading | N
     records = list(islice(_records(lines, dialect), _SAMPLE_ROWS))
     rows = [row for row, _ in records]
     header = find_header(rows, source.wanted)
-    if header and source.options.header_line is not None:
+    if header is None:
+        return None
+    if source.options.header_line is not None:
         first = next(index for index, row in enumerate(rows) if "".join(row).strip())
         header = Header(first, header.matches if header.index == first else 0)
-    return header and _Reading(dialect, rows, [end for _, end in records], header)
+    return _Reading(dialect, rows, [end for _, end in records], header)
 
 
 def _records(lines: Sequence[str], dialect: Dialect) -> Iterator[tuple[list[str], int]]:

@@ -34,7 +34,7 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header 
     def is_under_a_title(index: int) -> bool:
         above = [other for other in used if other < index]
         narrower = all(filled[other] < filled[index] or rows[other][0].startswith("#") for other in above)
-        return narrower or not filled[index - 1]
+        return narrower or not (filled[index - 1] or any(map(_NUMBER_OR_DATE.fullmatch, map(str.strip, rows[index]))))
 
     def matches(index: int) -> int:
         return len(names.intersection(loose(cell) for cell in rows[index] if len(cell) < 500))

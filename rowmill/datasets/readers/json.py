@@ -9,8 +9,8 @@ from typing import Any
 
 from rowmill.datasets.names import match_column
 from rowmill.datasets.readers.base import Chunk, JsonRows, excerpt
-from rowmill.datasets.readers.json_records import TOO_DEEP, parse_records
-from rowmill.datasets.readers.source import Source
+from rowmill.datasets.readers.json_records import TOO_DEEP, is_open, parse_records
+from rowmill.datasets.readers.source import BLOCK, Source
 from rowmill.datasets.readers.text import Text
 from rowmill.errors import InputRefused
 
@@ -140,11 +140,19 @@ class _Document:
                     yield from self._flush()
                     self._advance(error.pos)
                     raise self._refusal(f"it is not valid JSON ({error.msg.removesuffix(' at').lower()})") from None
-            if len(pending) - self._at > self._source.record_limit:
-                raise self._source.too_large(self._line)
-            yield from self._read_more()
+            yield from self._read_on()
         self._keep(end)
         self._advance(end)
+
+    def _read_on(self) -> Generator[Chunk, None, None]:
+        """Reads until the record could be whole. Parsing a huge one at each step would fill memory."""
+        while True:
+            if len(self._text.pending) - self._at > self._source.record_limit:
+                raise self._source.too_large(self._line)
+            is_long = len(self._text.pending) - self._at > BLOCK
+            yield from self._read_more()
+            if self._text.ended or not (is_long and is_open(self._text.pending.encode(errors="replace"))):
+                return
 
     def _keep(self, end: int) -> None:
         written = self._text.pending[self._at : end].encode(errors="surrogatepass")

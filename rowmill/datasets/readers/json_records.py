@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import orjson
 
 from rowmill.datasets import jsontext
@@ -15,6 +16,7 @@ from rowmill.datasets.readers.text import Text, is_decoded
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 TOO_DEEP = Broken(f"it is nested more than {DEEPEST_NESTING} levels deep", "Flatten it.")
 
 
@@ -60,8 +62,17 @@ def _count_keys(data: bytes) -> int:
 def _is_too_deep(written: bytes) -> bool:
     if written.count(b"[") + written.count(b"{") <= DEEPEST_NESTING:
         return False
-    brackets = _STRING.sub(b"", written).translate(None, _NOT_BRACKETS)
-    return any(depth > DEEPEST_NESTING for depth in accumulate(1 if sign in b"[{" else -1 for sign in brackets))
+    return bool(_depths(written).max(initial=0) > DEEPEST_NESTING)
+
+
+def is_open(written: bytes) -> bool:
+    """Whether the text ends before its first bracket is closed."""
+    return bool(_depths(written).min(initial=1) > 0)
+
+
+def _depths(written: bytes) -> npt.NDArray[np.int32]:
+    steps = _STRING.sub(b"", written).translate(_STEPS, _NOT_BRACKETS)
+    return np.frombuffer(steps, np.int8).cumsum(dtype=np.int32)
 
 
 def _parse_carefully(written: bytes, text: Text) -> dict[str, Any] | Broken:
