@@ -26,11 +26,11 @@ _ALIASES = {"s3a": "s3", "gcs": "gs"}
 class ImageSources:
     """The input's folder, and whatever the job's `image_access` adds."""
 
-    def __init__(self, job: Job, input_folder: str) -> None:
+    def __init__(self, job: Job, input_folder: Location) -> None:
         self._job = job
-        self._base = input_folder
+        self._base = _as_written(input_folder, job)
         # An input on the web does not open the web to its rows.
-        own = [] if is_web(input_folder) else [input_folder]
+        own = [] if is_web(self._base) else [self._base]
         self._folders = [_normal(os.path.expanduser(folder)) for folder in (*own, *job.image_access.folders)]
 
     def locate(self, reference: str) -> str:
@@ -122,6 +122,14 @@ def within_limit(content: bytes, name: str) -> bytes:
     if len(content) > MAX_BYTES:
         raise RowError(f"broken image: {shown(name)} is over {MAX_BYTES // 2**20} MB. Scale it down.")
     return content
+
+
+def _as_written(folder: Location, job: Job) -> str:
+    """The input's folder with the host and the user of the job's URL, which fsspec leaves out of a path."""
+    if folder.is_local or is_web(job.input):
+        return folder.url
+    inside = folder.fs._strip_protocol(job.input).rstrip("/").removeprefix(folder.path.rstrip("/"))
+    return job.input.rstrip("/").removesuffix(inside)
 
 
 def _read_reply(reply: Any, url: str) -> bytes:

@@ -5,9 +5,11 @@ import json
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from PIL import Image
 
 from rowmill.errors import BadJob, RowError
@@ -151,6 +153,46 @@ def test_an_input_on_another_file_system_reads_its_own_folder_only(tmp_path, sen
         with pytest.raises(RowError, match="forbidden image"):
             sent(cell, input=remote)
     assert sent(f"{root}/other/blue.png", image_access={"folders": [f"{root}/other"]}) == [BLUE]
+
+
+def test_images_beside_an_input_on_a_named_host_are_read_from_that_host(tmp_path, sent):
+    hosts = []
+
+    class Hosted(MemoryFileSystem):
+        """Like SFTP and HDFS, it keeps the host out of its paths."""
+
+        protocol = "hosted"
+
+        def __init__(self, host=None, **options):
+            super().__init__(**options)
+            hosts.append(host)
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return urlsplit(path).path
+
+        @staticmethod
+        def _get_kwargs_from_urls(path):
+            return {"host": urlsplit(path).hostname}
+
+    fsspec.register_implementation("hosted", Hosted, clobber=True)
+    fsspec.filesystem("memory").pipe_file(f"/{tmp_path.name}/red.png", RED)
+    assert sent("red.png", input=f"hosted://ours/{tmp_path.name}/*.csv") == [RED]
+    with pytest.raises(RowError, match="forbidden image"):
+        sent(f"hosted://theirs/{tmp_path.name}/red.png", input=f"hosted://ours/{tmp_path.name}/*.csv")
+    assert set(hosts) == {"ours"}
+
+
+def test_images_that_were_read_ahead_are_not_read_again(web, data, tmp_path):
+    url, asked = web
+    resolver = ImageResolver(Job(input=data / "rows.csv", model="any", image_access={"web": True}), tmp_path)
+    cells = [f"{url}/1.png", [{"path": f"{url}/2.png"}, BLUE], None, f"{url}/gone.png"]
+    resolver.read_ahead(cells)
+    assert sorted(asked) == ["/1.png", "/2.png", "/gone.png"]
+    assert [resolver.resolve(cell)[0] for cell in cells[:3]] == [[digest(RED)], [digest(RED), digest(BLUE)], []]
+    with pytest.raises(RowError, match="HTTP 404"):
+        resolver.resolve(cells[3])
+    assert len(asked) == 3
 
 
 def test_the_web_is_fetched_only_if_the_job_allows_it_and_then_once(web, sent):

@@ -36,15 +36,15 @@ class Completion:
         if token in self._end_tokens:
             text = self._text()
             self._tokens.append(token)
-            return self._finish(text, "stop")
-        self._tokens.append(token)
-        if (text := self._text_before_stop()) is not None:
             self._finish(text, "stop")
+            return
+        self._tokens.append(token)
+        if (cut := self._text_before_stop()) is not None:
+            self._finish(cut, "stop")
         elif completes_schema:
             self._finish(self._text(), "stop")
         elif len(self._tokens) >= self._sampling.max_tokens:
             self._finish(self._text(), "length")
-        return None
 
     def _text_before_stop(self) -> str | None:
         stops, least = self._sampling.stop, self._sampling.min_tokens

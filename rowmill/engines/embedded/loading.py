@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -122,8 +121,7 @@ class _ToDebugLog(logging.Handler):
 
 
 def _quieten() -> None:
-    transformers.logging.disable_progress_bar()
-    huggingface_hub.utils.disable_progress_bars()
+    transformers.logging.disable_progress_bar()  # The hub's too.
     warnings.filterwarnings("ignore", module=r"(transformers|torch|huggingface_hub)(\.|$)")
     for name in ("transformers", "huggingface_hub"):
         library = logging.getLogger(name)
