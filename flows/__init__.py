@@ -8,5 +8,6 @@ from rowmill.quiet import prefect_defaults
 os.environ.update(prefect_defaults())
 
 from rowmill.flows.infer import infer_dataset
+from rowmill.flows.job_file import infer_job_file
 
-__all__ = ["infer_dataset"]
+__all__ = ["infer_dataset", "infer_job_file"]

@@ -1,33 +1,51 @@
+from datetime import date
 from typing import Annotated, Any
 
-from prefect import flow
+from prefect import flow, get_run_logger
 from pydantic import Field
 
 from rowmill import tasks
+from rowmill.flows.approval import require_ui, wait_for_approval
 from rowmill.flows.running import running
 from rowmill.job import Job
+from rowmill.output.summary import summary
+
+Rows = Annotated[int, Field(ge=1)]
 
 
-@flow(name="infer-dataset", persist_result=False)
-def infer_dataset(
-    job: Job,
-    limit: Annotated[int, Field(ge=1)] | None = None,
-    fresh: bool = False,
-    retry_invalid: bool = False,
-) -> dict[str, Any]:
-    """Run a model over every row of a dataset, check the result and publish it. Returns the manifest.
-
-    Args:
-        job: What to run.
-        limit: Try only the first rows. Their answers are kept, and the output goes to <stem>.sample.<ext>.
-        fresh: Ask everything again, and look up the model's newest commit.
-        retry_invalid: Ask again for the stored answers that break output_schema.
-    """
-    with running(job, limit=limit, fresh=fresh, retry_invalid=retry_invalid) as run:
+def _stages(job: Job, **options: Any) -> dict[str, Any]:
+    with running(job, **options) as run:
         snapshot = tasks.ingest(run)
         snapshot = tasks.check_input(run, snapshot)
         plan = tasks.plan(run, snapshot)
         tasks.infer(run, plan)
         merged = tasks.merge(run, snapshot, plan)
         tasks.check_output(run, merged)
-        return tasks.publish(run, plan, merged)
+        manifest = tasks.publish(run, plan, merged)
+        get_run_logger().info("%s", summary(manifest))
+        return manifest
+
+
+@flow(name="infer-dataset", persist_result=False, description="Run a model over every row of a dataset.")
+def infer_dataset(
+    job: Job,
+    limit: Rows | None = None,
+    fresh: bool = False,
+    retry_invalid: bool = False,
+    approve_after: Rows | None = None,
+    date: date | None = None,
+) -> dict[str, Any]:
+    """Run a model over every row of a dataset, check the result and publish it. Returns the manifest.
+
+    Args:
+        job: What to run.
+        limit: Try only the first rows. Their answers are kept, and the output goes to a .sample file.
+        fresh: Ask everything again, and look up the model's newest commit.
+        retry_invalid: Ask again for the stored answers that break output_schema.
+        approve_after: Run this many rows as a sample, then pause until someone presses Resume.
+        date: What {date} in input and output stands for. Default: the day on which the run was due.
+    """
+    if approve_after:
+        require_ui()
+        wait_for_approval(_stages(job, limit=approve_after, fresh=fresh, retry_invalid=retry_invalid, day=date))
+    return _stages(job, limit=limit, fresh=fresh, retry_invalid=retry_invalid, day=date)

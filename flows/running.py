@@ -1,33 +1,97 @@
-"""What stands around a flow's stages: secrets, the log, the scratch folder."""
+"""What stands around a flow's stages: the date, secrets, the scratch folder, and what people see of the run."""
 
 import logging
+import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date
+from pathlib import Path
 from typing import Any
 
 from prefect.blocks.system import Secret
-from prefect.logging.handlers import APILogHandler
-from prefect.runtime import flow_run
+from prefect.context import FlowRunContext
 
 from rowmill import secrets, validation
 from rowmill.errors import BadJob
+from rowmill.flows import ending, scheduling
+from rowmill.flows.logs import logging_to_prefect
+from rowmill.flows.run_page import RunPage
+from rowmill.infer import watching
 from rowmill.job import Job
+from rowmill.job.dates import dated, has_date, with_steady_store
 from rowmill.output.record import Record
 from rowmill.run import Run
 from rowmill.scratch import scratch_folder
+from rowmill.targets import Targets
+from rowmill.tasks.stage import hiding_secrets
+from rowmill.validation.report import REPORT
 
 log = logging.getLogger(__name__)
 
+_WAIT_SECONDS = 90
+_WAIT_SECONDS_AFTER_FAILURE = 15
+_WAIT_SECONDS_WHEN_STOPPED = 2
+_ARROW = " → "
+_PREFECTS_OWN_NAME = re.compile(r"[a-z]+[0-9]*-[a-z]+")
+
 
 @contextmanager
-def running(job: Job, **options: Any) -> Iterator[Run]:
+def running(job: Job, *, fresh: bool = False, day: date | None = None, **options: Any) -> Iterator[Run]:
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None
     validation.preload(job)
-    with _logging_to_prefect(), scratch_folder(job.scratch) as scratch:
-        _load_secret_blocks(job)
-        run = Run.prepare(job, scratch, **options)
-        Record(run).begin(flow_run={"id": flow_run.id, "name": flow_run.name})
+    with hiding_secrets(), logging_to_prefect(), scratch_folder(job.scratch) as scratch:
+        run = _prepare(context, job, scratch, fresh, day, options)
+        page, flow_run = RunPage(context), context.flow_run
+        if _PREFECTS_OWN_NAME.fullmatch(flow_run.name) or _ARROW in flow_run.name:
+            page.rename(_name(job, run))
+        report = run.targets.beside(REPORT).url
+        Record(run).begin(flow_run={"id": str(flow_run.id), "name": flow_run.name}, report=report)
         log.info("%s", run.describe())
-        yield run
+        try:
+            with watching(page.show):
+                yield run
+        except BaseException as error:
+            seconds = _WAIT_SECONDS_AFTER_FAILURE if isinstance(error, Exception) else _WAIT_SECONDS_WHEN_STOPPED
+            _end(run, page, error, seconds)
+            raise
+        _end(run, page, None, _WAIT_SECONDS)
+
+
+def _prepare(
+    context: FlowRunContext, job: Job, scratch: Path, fresh: bool, day: date | None, options: dict[str, Any]
+) -> Run:
+    _load_secret_blocks(job)
+    lineage = None
+    if has_date(job):
+        undated, job = with_steady_store(job), dated(job, scheduling.scheduled_time(context, day))
+        lineage = Targets.of(undated).name_in_store
+    elif day:
+        raise BadJob("date: neither input nor output has {date} in it. Put it in, or leave date empty.")
+    fresh = fresh and not scheduling.fresh_has_begun(context)
+    run = Run.prepare(job, scratch, fresh=fresh, lineage=lineage, **options)
+    if fresh:
+        scheduling.note_fresh_begun(context)
+    return run
+
+
+def _end(run: Run, page: RunPage, error: BaseException | None, seconds: float) -> None:
+    ending.announce(run, page, error)
+    page.close(seconds)
+
+
+def _name(job: Job, run: Run) -> str:
+    """As in `reviews.csv → 2027-01-31/labelled.parquet`: a dated path is shown from its date on."""
+
+    def short(written: str, path: str) -> str:
+        fixed = written.partition("{date")[0].rpartition("/")[0] if "{date" in written else None
+        tail = posixpath.basename(path.rstrip("/")) if fixed is None else path.removeprefix(fixed).strip("/")
+        return secrets.redact(tail).partition("?")[0][-60:]
+
+    output = short(job.output, run.job.output) if job.output and run.job.output else Targets.of(run.job).output.name
+    sample = f" (first {run.limit:,})" if run.limit else ""
+    return f"{short(job.input, run.job.input)}{_ARROW}{output}{sample}".encode(errors="replace").decode()
 
 
 def _load_secret_blocks(job: Job) -> None:
@@ -38,17 +102,4 @@ def _load_secret_blocks(job: Job) -> None:
         except ValueError as error:
             raise BadJob(f"There is no Prefect Secret block {name}. Create it under Blocks in the UI.") from error
         secrets.blocks[name] = str(block.get())
-
-
-@contextmanager
-def _logging_to_prefect() -> Iterator[None]:
-    logger, handler, run_id = logging.getLogger("rowmill"), APILogHandler(logging.INFO), flow_run.id
-    # Other runs may share this process, and their lines this logger.
-    handler.addFilter(lambda record: flow_run.id == run_id)
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
+        secrets.remember(secrets.blocks[name].strip())

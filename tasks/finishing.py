@@ -1,5 +1,6 @@
 """The stages after the model: changing any of them never calls it."""
 
+import logging
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,6 +18,9 @@ from rowmill.store.folding import fold
 from rowmill.store.tags import Tags
 from rowmill.tasks.preparing import record_verdict
 from rowmill.tasks.stage import stage
+from rowmill.validation.report import UNPUBLISHED_REPORT, survey
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,12 @@ class Merged:
 def merge(run: Run, snapshot: Snapshot, plan: Plan) -> Merged:
     table, counts = merging.merge(run, snapshot, plan)
     Record(run).add(**asdict(counts))
-    records, targets = formatted(table, run.mode(snapshot.schema), run.folder("formatted")), run.targets
+    mode = run.mode(snapshot.schema)
+    try:
+        Record(run).add(_survey=survey(table, mode.columns or snapshot.schema.names, run.job.output_column))
+    except Exception as error:  # No value in a row may cost the run for the sake of its report.
+        log.warning("The report will lack its sample rows: %s", error)
+    records, targets = formatted(table, mode, run.folder("formatted")), run.targets
     exported = datasets.export(
         records, run.folder("output"), targets.format, run.job.output_options, parts=targets.is_folder
     )
@@ -45,6 +54,7 @@ def check_output(run: Run, merged: Merged) -> None:
     record_verdict(run, "output", verdict)
     if not verdict.passed:
         aside = run.targets.variant("rejected")
+        Record(run).add(report=run.targets.beside(UNPUBLISHED_REPORT).url)
         publishing.publish(merged.files, aside, Record(run).manifest("rejected"))
         fold(run.shelf)
         raise OutputRejected(

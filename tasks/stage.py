@@ -13,6 +13,7 @@ from prefect.cache_policies import NO_CACHE
 from rowmill.errors import StorageError
 from rowmill.output.record import Record
 from rowmill.run import Run
+from rowmill.secrets import redact
 from rowmill.tasks.history import count_task_run
 
 P = ParamSpec("P")
@@ -25,7 +26,7 @@ def stage(function: Callable[Concatenate[Run, P], T]) -> Callable[Concatenate[Ru
     @wraps(function)
     def measured(run: Run, *args: P.args, **kwargs: P.kwargs) -> T:
         count_task_run()
-        with timed(run, function.__name__):
+        with hiding_secrets(), timed(run, function.__name__):
             return function(run, *args, **kwargs)
 
     name = function.__name__.replace("_", " ")
@@ -44,3 +45,13 @@ def timed(run: Run, name: str) -> Iterator[None]:
             f"{name.replace('_', ' ')}: {error}. If {run.scratch.parent} is full, free some space or set scratch to a "
             "larger disk, and run again: stored answers are kept."
         ) from error
+
+
+@contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """Prefect keeps an error's message as the state of its run."""
+    try:
+        yield
+    except Exception as error:
+        error.args = tuple(redact(part) if type(part) is str else part for part in error.args)
+        raise

@@ -8,7 +8,6 @@ from rowmill.words import count, duration
 
 def summary(manifest: dict[str, Any]) -> str:
     rows, tokens, chunks, output = (manifest[name] for name in ("rows", "tokens", "chunks", "output"))
-    path = output["path"] if "://" in output["path"] else Location.of(output["path"])
     kinds = [f"{rows[name]:,} {name}" for name in ("inferred", "reused", "failed", "empty") if rows[name]]
     lines = {
         "Rows": ", ".join(kinds),
@@ -34,5 +33,7 @@ def summary(manifest: dict[str, Any]) -> str:
         f"  {'Failed':9}{count(error['rows'], 'row')}, first {error['first']}: {error['message'][:200]}"
         for error in list(manifest["errors"].values())[:5]
     ]
+    path, report = (url if "://" in url else Location.of(url) for url in (output["path"], manifest["report"]))
     headline = f"Published {count(rows['total'], 'row')} to {path} in {duration(manifest['timings']['total'])}."
-    return "\n".join([headline, *(f"  {name:9}{text}" for name, text in lines.items()), *failures])
+    details = [f"  {name:9}{text}" for name, text in lines.items()]
+    return "\n".join([headline, *details, *failures, f"  {'Report':9}{report}"])

@@ -1,0 +1,55 @@
+"""The flow for deployments: a short form, and a job file that is read anew for each run."""
+
+from datetime import date
+from typing import Any
+
+from prefect import flow
+
+from rowmill.flows.infer import Rows, infer_dataset
+from rowmill.flows.logs import logging_to_prefect
+from rowmill.job.loading import load_job
+
+
+@flow(name="infer-job-file", persist_result=False, description="Run a job file, with any of its fields overridden.")
+def infer_job_file(
+    job_file: str = "",
+    input: str = "",
+    output: str = "",
+    model: str = "",
+    prompt: str = "",
+    url: str = "",
+    api_key_block: str = "",
+    overrides: dict[str, Any] | None = None,
+    limit: Rows | None = None,
+    approve_after: Rows | None = None,
+    date: date | None = None,
+    fresh: bool = False,
+    retry_invalid: bool = False,
+) -> dict[str, Any]:
+    """Run a job file, with any of its fields overridden. Returns the manifest.
+
+    Args:
+        job_file: A YAML job, as a path on the worker or a URL. The fields below override it; empty ones change nothing.
+            Without a file, fill in at least input, model and prompt.
+        input: The dataset: a CSV, JSON, Parquet or Excel file, a folder or a glob, on the worker or in a bucket.
+        output: A .parquet, .jsonl, .csv or .tsv file, or a folder. {date} becomes the run's date, here and in input.
+        model: A Hugging Face name, a folder on the worker, or the name that the server at url knows.
+        prompt: What to ask for each row, with its columns in double braces. For example: Summarise: {{ text }}
+        url: An OpenAI-compatible server, as in http://my-server:8000/v1. Without one, the worker loads the model.
+        api_key_block: The name of the Secret block that holds the server's key. Never the key itself.
+        overrides: Any other field of the job, as in {"system": "Be brief.", "sampling.max_tokens": 64}
+        limit: Try only the first rows. Their answers are kept, and the output goes to a .sample file.
+        approve_after: Run this many rows as a sample, then pause until someone presses Resume.
+        date: What {date} in input and output stands for. Default: the day on which the run was due.
+        fresh: Ask everything again, even what is stored, and look up the model's newest commit.
+        retry_invalid: Ask again for the stored answers that break output_schema.
+    """
+    fields = {"input": input, "output": output, "model": model, "url": url, "api_key_block": api_key_block}
+    changes = (overrides or {}) | {name: text.strip() for name, text in fields.items() if text.strip()}
+    changes |= {"prompt": prompt} if prompt.strip() else {}
+    if changes.get("api_key_block"):
+        changes.setdefault("api_key_env", None)
+    with logging_to_prefect():
+        job = load_job(job_file.strip() or None, changes)
+    # Not as a subflow, which would put the job's tasks on another page and its fields in Prefect's database.
+    return infer_dataset.fn(job, limit, fresh, retry_invalid, approve_after, date)
