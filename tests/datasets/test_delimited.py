@@ -166,3 +166,13 @@ def test_an_encoding_that_is_left_open_is_asked_for(data, encoding, text):
 def test_the_first_accent_may_come_after_megabytes(data):
     path = data.file("a.csv", ("id,text\n" + f"1,{'a' * 1000}\n" * 2200 + "2,café\n").encode("cp1252"))
     assert data.column(path)[-1] == "café"
+
+
+@pytest.mark.parametrize("rows", [30, 2200])
+def test_utf8_joined_to_a_legacy_file_is_not_garbled(data, rows):
+    legacy = ("id,text\n" + f"1,café {'a' * 1000}\n" * rows).encode("cp1252")
+    assert "mixes a legacy encoding with UTF-8" in data.refusal(data.file("a.csv", legacy + "2,thé\n".encode()))
+
+
+def test_a_header_with_an_unclosed_quote_is_refused(data):
+    assert "line 1: the header's quotes" in data.refusal(data.file("a.csv", '"id","text\n1,a\n'))

@@ -94,6 +94,9 @@ def find_layout(lines: list[str], source: Source, usual: str) -> Layout | None:
     dialect = replace(best.dialect, delimiter=source.delimiter or NO_DELIMITER)
     if options.header_line == 0:
         return Layout(dialect, {i: f"column_{i + 1}" for i in range(len(best.names))}, len(best.names), top)
+    if dialect.delimiter != "\t" and _has_faulty_quotes(lines[line - 1 : top + best.ends[best.header.index]], dialect):
+        remedy = "Correct them, or set input_options.quoting to none, or input_options.format if it is not CSV."
+        raise InputRefused(f"{source.place(line)}: the header's quotes do not match. {remedy}")
     if any("".join(row).strip() for row in best.rows[: best.header.index]):
         report_title(source.place(line))
     width = len(best.names)
@@ -102,6 +105,14 @@ def find_layout(lines: list[str], source: Source, usual: str) -> Layout | None:
         width += 1
     names = column_names(best.names, best.body, source.place(line))
     return Layout(dialect, names, width, top + best.ends[best.header.index])
+
+
+def _has_faulty_quotes(lines: list[str], dialect: Dialect) -> bool:
+    try:
+        list(dialect.reader(lines))
+    except csv.Error:
+        return True
+    return False
 
 
 def _read(lines: list[str], delimiter: str, source: Source) -> _Reading | None:

@@ -37,6 +37,7 @@ _WESTERN_WORD = re.compile(
         ]
     )
 )
+_USUAL_UTF8 = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xf0][\x80-\xbf]{2}")
 _KANA = re.compile("[\u3041-\u30ff]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _WORD = re.compile(r"[^\W\d_]+")
@@ -72,6 +73,15 @@ def by_content(data: bytes, name: str) -> str:
     encoding = "cp1252" if _is_western(sample.decode("cp1252", "replace")) else _clear_winner(sample, name)
     log.warning("%s is not UTF-8: read as %s. If that is wrong, set input_options.encoding.", name, encoding)
     return encoding
+
+
+def refuse_utf8_within(data: bytes, name: str) -> None:
+    """For a file taken to be cp1252, which would garble any line of UTF-8 in it."""
+    if _USUAL_UTF8.search(data):
+        for line in data.splitlines():
+            if _USUAL_UTF8.search(line) and _is_utf8(line):
+                cause = f"it mixes a legacy encoding with UTF-8, as in: {excerpt(line.decode())}"
+                raise InputRefused(f"{name}: {cause}. Save it all as UTF-8, or set input_options.encoding.")
 
 
 def _is_utf8(line: bytes) -> bool:

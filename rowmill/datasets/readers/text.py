@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from rowmill.datasets.readers.base import Broken
-from rowmill.datasets.readers.encoding import by_content, by_mark
+from rowmill.datasets.readers.encoding import by_content, by_mark, refuse_utf8_within
 from rowmill.datasets.readers.source import Source
 
 UNDECODED = re.compile("[\ud800-\udfff]")
@@ -63,6 +63,8 @@ class Text:
             if self.encoding is None and not data.isascii():
                 data += self._source.read()
                 self.encoding = by_content(data, self._source.name)
+            if self.encoding == "cp1252" and not self._source.options.encoding:
+                refuse_utf8_within(data, self._source.name)
             if decoder is None and self.encoding:
                 decoder = codecs.getincrementaldecoder(self.encoding)(_ERRORS)
             block = decoder.decode(data, final=not data) if decoder else data.decode()
