@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import pyarrow as pa
@@ -94,8 +94,8 @@ class _Column:
         if not kinds:
             return pa.null()
         if int in kinds and kinds <= {int, float}:
-            integers = [value for value in values if type(value) is int]
-            low, high = min(integers), max(integers)
+            integers = [value for value in values if type(value) is int] if float in kinds else [*filter(None, values)]
+            low, high = min(integers, default=0), max(integers, default=0)
             self.has_wide_integer |= max(-low, high) > _EXACT_IN_A_FLOAT
             self.has_integer_as_float |= float in kinds
             if low < -(2**63) or high >= 2**63:
@@ -163,7 +163,7 @@ def _has_empty_struct(kind: pa.DataType) -> bool:
 def _by_key(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     keys = dict.fromkeys(chain.from_iterable(records))
     if len(keys) * len(records) <= 4 * sum(map(len, records)):
-        return {key: [record.get(key) for record in records] for key in keys}
+        return {key: list(map(dict.get, records, repeat(key))) for key in keys}
     sparse: dict[str, list[Any]] = defaultdict(list)
     for record in records:
         for key, value in record.items():

@@ -67,7 +67,7 @@ def _lines(text: Text, source: Source) -> Generator[Chunk, None, None]:
         texts = block.encode(errors="surrogatepass").splitlines()
         numbers: Sequence[int] = range(line, line + len(texts))
         line += len(texts)
-        texts = [record.strip(b" \t") for record in texts]
+        texts = list(map(bytes.strip, texts))
         if not all(texts):
             numbers = [number for number, record in zip(numbers, texts, strict=True) if record]
             texts = list(filter(None, texts))

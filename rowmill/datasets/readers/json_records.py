@@ -51,8 +51,14 @@ def _parse_ordinary(texts: list[bytes]) -> list[dict[str, Any]] | None:
     if set(map(type, records)) != {dict} or not all(records):
         return None
     # orjson keeps the last of a repeated key, which then is missing from the records when they are written again.
-    is_flat = joined.count(b'":') == sum(map(len, records)) and b" :" not in joined
+    is_flat = _most_keys(joined) == sum(map(len, records))
     return records if is_flat or _count_keys(orjson.dumps(records)) == _count_keys(joined) else None
+
+
+def _most_keys(data: bytes) -> int:
+    """A quick upper bound: the colons that follow a quote or white space."""
+    codes = np.frombuffer(data, np.uint8)
+    return int(np.count_nonzero(codes[np.flatnonzero(codes == ord(":")) - 1] <= ord('"')))
 
 
 def _count_keys(data: bytes) -> int:
