@@ -1,13 +1,15 @@
 """Inference: one cached task for each chunk, all on one event loop and one runner."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import AsyncClientContext, TaskRunContext
 
+from rowmill.cluster import check_job
 from rowmill.infer import Runner
 from rowmill.infer.loop import run_until_signal
 from rowmill.output.record import Record
@@ -16,7 +18,10 @@ from rowmill.run import Run
 from rowmill.tasks.history import count_task_run
 from rowmill.tasks.stage import timed
 
-_runner: ContextVar[Runner] = ContextVar("runner")
+if TYPE_CHECKING:
+    from rowmill.cluster.runner import ClusterRunner
+
+_runner: ContextVar["Runner | ClusterRunner"] = ContextVar("runner")
 
 
 def _cache_key(context: TaskRunContext, parameters: dict[str, Any]) -> str:
@@ -47,14 +52,14 @@ def infer(run: Run, plan: Plan) -> None:
 
 
 async def _infer(run: Run, plan: Plan) -> None:
-    runner, tasks = Runner(run, plan), []
+    runner, tasks = _create_runner(run, plan), []
     _runner.set(runner)
     try:
         async with AsyncClientContext.get_or_create(), runner:
             if plan.probe:
                 await probe(plan.probe)
             async with asyncio.TaskGroup() as group:
-                for chunk in plan.chunks:
+                async for chunk in _in_order(plan) if isinstance(runner, Runner) else runner.chunks():
                     tasks.append(group.create_task(_run_chunk(chunk)))
                     handed_over = group.create_task(runner.handed_over(chunk))
                     await asyncio.wait([tasks[-1], handed_over], return_when=asyncio.FIRST_COMPLETED)
@@ -65,8 +70,23 @@ async def _infer(run: Run, plan: Plan) -> None:
             requests={"distinct": plan.requests, "asked": progress.done, "retries": progress.retries},
             timings={"engine_start": round(progress.engine_start_seconds, 3)},
             _timeline=progress.timeline,
+            **{} if isinstance(runner, Runner) else {"cluster": runner.summary},
         )
     Record(run).add(chunks={"total": len(tasks), "cached": sum(task.result() for task in tasks)})
+
+
+def _create_runner(run: Run, plan: Plan) -> "Runner | ClusterRunner":
+    if not (run.job.cluster.address and plan.missing):
+        return Runner(run, plan)
+    check_job(run)
+    from rowmill.cluster.runner import ClusterRunner
+
+    return ClusterRunner(run, plan)
+
+
+async def _in_order(plan: Plan) -> AsyncIterator[Chunk]:
+    for chunk in plan.chunks:
+        yield chunk
 
 
 async def _run_chunk(chunk: Chunk) -> bool:

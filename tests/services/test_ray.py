@@ -1,0 +1,285 @@
+"""A real Ray cluster of two nodes on this machine, each with two GPUs that exist only as numbers."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from itertools import pairwise
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+from rowmill import BadJob
+from rowmill.errors import EngineDown
+from rowmill.infer import watching
+from support import slotted_vllm
+from support.embedded import CHAT
+from support.processes import start_rowmill, wait_for
+from support.ray_cluster import ray_cluster
+from support.rows import reviews, write_rows
+from support.server import error, prompt_of
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture(scope="module")
+def cluster(prefect_api):
+    with ray_cluster() as nodes:
+        nodes.add_node("first")
+        nodes.add_node("second")
+        yield nodes
+
+
+@pytest.fixture
+def extra_node(cluster):
+    """Adds nodes that leave with the test."""
+    added = []
+    yield lambda *args, **options: added.append(cluster.add_node(*args, **options)) or added[-1]
+    for node in added:
+        cluster.kill(node)
+
+
+class Engines:
+    """A job on stand-ins for vLLM, one in each replica, and what they were asked."""
+
+    def __init__(self, run, cluster):
+        self.run, self.address = run, cluster.address
+        self.model, self.diary = slotted_vllm.model_folder(run.folder / "model"), run.folder / "diary"
+        self.diary.mkdir()
+
+    def fields(self, cluster=(), options=(), **fields):
+        return {
+            "url": None,
+            "engine": "vllm",
+            "model": str(self.model),
+            "engine_options": {"diary": str(self.diary), "max_num_seqs": 4, **dict(options)},
+            "cluster": {"address": self.address, **dict(cluster)},
+            "chunk_rows": 10,
+            "concurrency": 4,
+            "checks": {"max_failed_fraction": 1},
+        } | fields
+
+    def start(self, rows, **fields):
+        """The run's future."""
+        return self._thread.submit(copy_context().run, self.run, rows, **self.fields(**fields))
+
+    def wait_for(self, running, condition):
+        wait_for(lambda: running.done() or condition())
+        assert not running.done(), running.result()
+
+    def go(self):
+        (self.diary / "go").touch()
+
+    @property
+    def asked(self):
+        return {pid: lines for pid, lines in slotted_vllm.diaries(self.diary).items() if lines}
+
+    @property
+    def prompts(self):
+        return Counter(line["prompt"] for lines in self.asked.values() for line in lines)
+
+    @property
+    def alive(self):
+        pids = [pid for pid in slotted_vllm.diaries(self.diary) if psutil.pid_exists(pid)]
+        return [pid for pid in pids if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
+
+    def __enter__(self):
+        self._thread = ThreadPoolExecutor(1)
+        return self
+
+    def __exit__(self, *exc_info):
+        self.go()
+        self._thread.shutdown()
+
+
+@pytest.fixture
+def engines(run, cluster):
+    with Engines(run, cluster) as engines:
+        yield engines
+
+
+def numbered(count, held):
+    """Rows whose plan is in this order. An engine keeps those for which `held` is true until it is told to go."""
+    return [{"text": f"{number:04d} {'hold' if held(number) else 'pass'}"} for number in range(count)]
+
+
+def echoes(rows):
+    return [f"echo {row['text']}" for row in rows]
+
+
+def stored(run):
+    """The prompts that the store has answers to."""
+    files = [path for path in run.store.glob("answers/*/*.parquet")]
+    payloads = [payload for path in files for payload in pq.read_table(path)["payload"].to_pylist()]
+    return {json.loads(payload)[0].removeprefix("echo ") for payload in payloads}
+
+
+def test_a_real_model_gives_the_same_output_as_without_ray(run, cluster):
+    rows = [{"text": f"Name a {thing}."} for thing in "fruit city colour bird river metal tree fish".split()] * 2  # noqa: SIM905
+    rows = [{"text": f"{row['text']} Use at most {number + 3} words."} for number, row in enumerate(rows)]
+    model = {"url": None, "model": CHAT, "engine": "transformers", "sampling": {"max_tokens": 6}, "chunk_rows": 2}
+    model["engine_options"] = {"dtype": "float32", "device": "cpu", "threads": 1}
+    manifest = run(rows, **model, store=run.folder / "one", cluster={"address": cluster.address})
+    on_ray = run.output.read_bytes()
+    assert manifest["rows"]["inferred"] == run(**model, store=run.folder / "other")["rows"]["inferred"] == 16
+    assert run.output.read_bytes() == on_ray
+    assert len(set(run.answers)) > 4
+
+
+def test_each_replica_has_gpus_of_its_own_and_a_stretch_of_the_plan(run, engines, caplog):
+    rows, seen = numbered(400, lambda _: True), []
+    with caplog.at_level(logging.INFO, "rowmill"), watching(lambda progress: seen.append(progress.done)):
+        running = engines.start(rows)
+        engines.wait_for(running, lambda: len(engines.asked) == 4)
+        engines.go()
+        manifest = running.result()
+    assert run.answers == echoes(rows)
+    assert set(engines.prompts.values()) == {1}
+    places = sorted((lines[0]["node"], lines[0]["gpus"]) for lines in engines.asked.values())
+    assert places == [("first", "0"), ("first", "1"), ("second", "0"), ("second", "1")]
+    chunks = [[int(line["prompt"][:4]) // 10 for line in lines] for lines in engines.asked.values()]
+    assert sum(len(set(one)) for one in chunks) == 40
+    assert sum(abs(one - other) > 1 for each in chunks for one, other in pairwise(dict.fromkeys(each))) < 15
+    assert manifest["cluster"] == {"replicas": 4, "lost": 0}
+    assert manifest["requests"]["asked"] == seen[-1] == 400
+    assert "Replica 4: Loading the model." in caplog.messages
+    assert not engines.alive
+    assert not list(run.store.glob(".*"))
+
+
+def test_a_slow_row_holds_up_no_later_chunk_and_a_replica_takes_all_its_parallel_gpus(run, engines):
+    rows = numbered(60, lambda number: number == 1)
+    running = engines.start(rows, cluster={"replicas": 1}, options={"tensor_parallel_size": 2}, checks={})
+    engines.wait_for(running, lambda: len(engines.prompts) == 60)
+    engines.go()
+    running.result()
+    assert run.answers == echoes(rows)
+    assert set(engines.prompts.values()) == {1}
+    assert [sorted(lines[0]["gpus"].split(",")) for lines in engines.asked.values()] == [["0", "1"]]
+
+
+def test_a_node_killed_mid_run_costs_only_what_it_had_not_stored(run, engines, cluster, extra_node, capfd):
+    doomed = extra_node("doomed", gpus=1, resources={"spot": 1})
+    extra_node("spared", gpus=1, resources={"spot": 1})
+    rows = numbered(120, lambda number: number % 10 == 5)
+    running = engines.start(rows, cluster={"replica_resources": {"spot": 1}})
+    engines.wait_for(running, lambda: sum("hold" in prompt for prompt in engines.prompts) == 8)
+    answered = {prompt for prompt in engines.prompts if "pass" in prompt}
+    wait_for(lambda: stored(run) >= answered)
+    [(pid, lines)] = [(pid, lines) for pid, lines in engines.asked.items() if lines[0]["node"] == "doomed"]
+    cluster.kill(doomed)
+    wait_for(lambda: pid not in engines.alive)
+    engines.go()
+    manifest = running.result()
+    assert run.answers == echoes(rows)
+    twice = {prompt for prompt, times in engines.prompts.items() if times > 1}
+    assert twice == {line["prompt"] for line in lines} - answered
+    assert len(twice) == 4
+    assert manifest["cluster"]["lost"] >= 1
+    assert capfd.readouterr().out == ""
+
+
+def test_ray_restarts_a_replica_that_dies_during_the_probe(run, engines):
+    rows = numbered(30, lambda number: number == 29)
+    running = engines.start(rows, cluster={"replicas": 1}, checks={})
+    engines.wait_for(running, lambda: len(stored(run)) == 29)
+    [pid] = engines.asked
+    psutil.Process(pid).parent().parent().kill()
+    wait_for(lambda: pid not in engines.alive)
+    engines.go()
+    assert running.result()["cluster"] == {"replicas": 1, "lost": 1}
+    assert run.answers == echoes(rows)
+    assert [prompt for prompt, times in engines.prompts.items() if times > 1] == ["0029 hold"]
+
+
+def test_a_node_that_joins_gets_work_unless_it_lacks_the_model(run, engines, extra_node, caplog):
+    rows, late = numbered(100, lambda _: True), {"gpus": 1, "resources": {"late": 1}}
+    running = engines.start(rows, cluster={"replica_resources": {"late": 1}})
+    for number in (1, 2):
+        extra_node(f"late{number}", **late)
+        engines.wait_for(running, lambda number=number: len(engines.asked) == number)
+    (engines.model / "config.json").write_text('{"other": "weights"}')
+    extra_node("stale", **late)
+    engines.wait_for(running, lambda: f"has other files in {engines.model}" in caplog.text)
+    engines.go()
+    running.result()
+    assert run.answers == echoes(rows)
+    assert {lines[0]["node"] for lines in engines.asked.values()} == {"late1", "late2"}
+
+
+def test_a_store_that_the_nodes_cannot_reach_is_refused_before_any_engine_starts(run, engines):
+    with pytest.raises(BadJob, match=r"node 127.0.0.1 cannot work on this job. store: it does not see .*Set store"):
+        run(**engines.fields(store=f"memory://{run.folder.name}"))
+    assert not slotted_vllm.diaries(engines.diary)
+
+
+def test_a_scratch_that_the_nodes_cannot_reach_is_refused_before_any_engine_starts(run, engines):
+    descriptor = os.open(run.folder, os.O_RDONLY)
+    try:  # This path means something else in every other process.
+        with pytest.raises(BadJob, match=r"scratch: it .*Set scratch"):
+            run(**engines.fields(scratch=f"/proc/self/fd/{descriptor}/scratch"))
+    finally:
+        os.close(descriptor)
+    assert not slotted_vllm.diaries(engines.diary)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_job_stops_on_ray_and_finishes_locally(run, engines, stop):
+    rows = numbered(120, lambda number: number % 10 == 5)
+    write_rows(run.input, rows)
+    fields = engines.fields(cluster={"replicas": 2})
+    (run.folder / "job.yaml").write_text(run.job(**fields).model_dump_json())
+    with start_rowmill("run", "job.yaml", cwd=run.folder) as process:
+        wait_for(lambda: process.poll() is not None or sum("hold" in prompt for prompt in engines.prompts) == 8)
+        process.send_signal(stop)
+        stdout, stderr = process.communicate()
+    assert process.returncode and not stdout and "Traceback" not in stderr and "***" not in stderr, stderr
+    assert not engines.alive
+    answered = {prompt for prompt in engines.prompts if "pass" in prompt}
+    assert stored(run) == answered
+    engines.go()
+    manifest = run(**fields | {"cluster": {}})
+    assert run.answers == echoes(rows)
+    assert manifest["rows"]["reused"] == len(answered) > 0
+    assert {engines.prompts[prompt] for prompt in answered} == {1}
+
+
+def test_a_secret_reaches_the_replicas_and_no_log_and_their_error_reaches_the_driver(
+    run, server, cluster, monkeypatch, caplog
+):
+    secret = "sk-known-only-to-the-driver"
+    monkeypatch.setenv("SERVER_KEY", secret)
+    server.fault = lambda body: error(401, f"{secret} has expired")
+    with caplog.at_level(logging.DEBUG, "rowmill"), pytest.raises(EngineDown, match=r"\*\*\* has expired") as raised:
+        run(api_key_env="SERVER_KEY", cluster={"address": cluster.address, "replicas": 1})
+    assert type(raised.value) is EngineDown
+    assert server.headers[0]["Authorization"] == f"Bearer {secret}"
+    assert secret not in caplog.text + str(raised.value)
+    logs = [path for path in cluster.home.glob("ray/session_latest/logs/**/*") if path.is_file()]
+    assert logs and not [path for path in logs if secret.encode() in path.read_bytes()]
+
+
+def test_a_secret_block_and_a_rate_limit_hold_across_the_replicas(run, server, cluster):
+    from prefect.blocks.system import Secret
+
+    async def wait_for_both_replicas(body):
+        while prompt_of(body) and max(server.loads) < 2:
+            await asyncio.sleep(0.01)
+
+    Secret(value="sk-from-a-block").save("ray-test-key", overwrite=True)
+    server.fault = wait_for_both_replicas
+    limited = {"requests_per_minute": 600, "concurrency": 1, "chunk_rows": 3, "checks": {"max_failed_fraction": 1}}
+    manifest = run(reviews(36), api_key_block="ray-test-key", cluster={"address": cluster.address}, **limited)
+    assert {headers["Authorization"] for headers in server.headers} == {"Bearer sk-from-a-block"}
+    assert manifest["cluster"]["replicas"] == 2
+    assert server.times[-1] - server.times[1] > (35 - 4) / 10
+
+
+def test_a_replica_that_fits_nowhere_ends_the_run_with_its_needs(run, engines):
+    with pytest.raises(EngineDown, match="no Ray node had 8 GPU, 1 CPU free"):
+        run(**engines.fields(cluster={"placement_timeout": 1}, options={"tensor_parallel_size": 8}))
