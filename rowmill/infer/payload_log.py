@@ -1,6 +1,7 @@
 """An optional record of what was asked and answered, one JSON line for each request."""
 
 import logging
+import re
 import threading
 import time
 import uuid
@@ -14,12 +15,17 @@ from rowmill.datasets import jsontext
 from rowmill.errors import StorageError
 from rowmill.exchange import Answer, Request
 from rowmill.run import Run
-from rowmill.secrets import redact
+from rowmill.secrets import HIDDEN, redact
 
 log = logging.getLogger(__name__)
 
 _PART_BYTES = 64 << 20
 _PART_SECONDS = 60
+# Narrower than for a job's settings: in a reply's logprobs, `token` is a piece of text.
+_CREDENTIAL = re.compile(
+    r"([\w-]*[_-])?(api[_-]?key|authorization|password|secret|(access|auth|api|bearer|refresh|hf)[_-]?token)",
+    re.IGNORECASE,
+)
 
 
 class PayloadLog:
@@ -44,10 +50,11 @@ class PayloadLog:
             "error": outcome if isinstance(outcome, str) else None,
         }
         if self._job.payload_log != "responses":
+            line |= {"route": request.route} if request.route else {}
             line["request"] = self._request(request)
         if self._job.payload_log != "requests":
             line["response"] = None if isinstance(outcome, str) else self._response(outcome)
-        self._lines.append(redact(jsontext.dumps(line).decode()).encode() + b"\n")
+        self._lines.append(jsontext.dumps(_without_credentials(line)) + b"\n")
         self._size += len(self._lines[-1])
         if self._size > _PART_BYTES or time.monotonic() - self._begun > _PART_SECONDS:
             self._writing = threading.Thread(target=self._take_part())
@@ -82,3 +89,17 @@ class PayloadLog:
                 log.warning("A part of the payload log is lost: %s", error)
 
         return write
+
+
+def _without_credentials(value: Any) -> Any:
+    """Text by text: in a line of JSON, a match could reach past a closing quote."""
+    if type(value) is str:
+        return redact(value)
+    if type(value) is dict:
+        return {
+            name: HIDDEN if type(inner) is str and _CREDENTIAL.fullmatch(name) else _without_credentials(inner)
+            for name, inner in value.items()
+        }
+    if type(value) is list and not set(map(type, value)) <= {int, float}:
+        return [_without_credentials(inner) for inner in value]
+    return value

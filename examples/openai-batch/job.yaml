@@ -1,0 +1,6 @@
+# rowmill run examples/openai-batch/job.yaml
+input: batch.jsonl
+output: out/results.jsonl
+mode: raw
+engine: vllm
+model: HuggingFaceTB/SmolLM2-135M-Instruct

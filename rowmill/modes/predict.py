@@ -1,0 +1,118 @@
+"""Columns in, tensors out: a model behind the Open Inference Protocol."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from rowmill.datasets import JSON, jsontext
+from rowmill.datasets.readers.base import excerpt
+from rowmill.errors import RowError
+from rowmill.exchange import Model
+from rowmill.job import Job
+from rowmill.modes.base import Draft, Mode
+from rowmill.modes.datatypes import ARROW_TYPES, converter
+from rowmill.modes.layout import Input, Layout, Output
+from rowmill.modes.prompt import encode
+from rowmill.shapes import fitted, flattened, nested
+
+_STORED_IS_FREE = "correct tensors.outputs: the answer is stored"
+
+
+class Predict(Mode):
+    def __init__(self, job: Job, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        super().__init__(job, model, schema, scratch)
+        layout = Layout(job, model.metadata, schema)
+        self._inputs = [(tensor, converter(tensor.datatype)) for tensor in layout.inputs]
+        self._outputs = [(tensor, converter(tensor.datatype or "BYTES")) for tensor in layout.outputs]
+        self.columns: list[str] = list(dict.fromkeys(column for tensor in layout.inputs for column in tensor.columns))
+        self.settings = {"path": model.metadata.get("path")}
+        self._batch = [1] if model.metadata.get("has_batch_dimension", True) else []
+        self._rest: dict[str, Any] = {}
+        if layout.content_type:
+            self._rest["parameters"] = {"content_type": layout.content_type}
+        # A model's one output comes unasked, and some runtimes refuse the name that their metadata has for it.
+        if job.tensors.outputs or len(layout.outputs) > 1:
+            self._rest["outputs"] = [{"name": name} for name in sorted(tensor.name for tensor in layout.outputs)]
+        types = {tensor.name: _arrow_type(tensor) for tensor in layout.outputs}
+        self.fields = [pa.field(job.output_column, pa.struct(types) if len(types) > 1 else [*types.values(), JSON][0])]
+
+    def draft(self, row: dict[str, Any]) -> Draft | None:
+        if all(row.get(column) in (None, "") for column in self.columns):
+            return None
+        inputs = [self._tensor(tensor, convert, row) for tensor, convert in self._inputs]
+        # Only rows of one shape can share a batch.
+        return Draft(encode({"inputs": inputs, **self._rest}), rank=-sum(len(tensor["data"]) for tensor in inputs))
+
+    def read(self, payload: bytes) -> tuple[Any, ...]:
+        answer = orjson.loads(payload)
+        if not self._outputs:
+            return (orjson.dumps({name: _single(value) for name, value in answer.items()}),)
+        if len(answer) == len(self._outputs) == 1:
+            return (_value(*self._outputs[0], *answer.values()),)
+        for tensor, _ in self._outputs:
+            if tensor.name not in answer:
+                raise RowError(f"invalid output: there is no {tensor.name}, only {', '.join(answer)}")
+        values = {tensor.name: _value(tensor, convert, answer[tensor.name]) for tensor, convert in self._outputs}
+        return (values if len(values) > 1 else values.popitem()[1],)
+
+    def _tensor(self, tensor: Input, convert: Callable[[Any], Any], row: dict[str, Any]) -> dict[str, Any]:
+        data: list[Any] = []
+        shape: list[int] = []
+        for column in tensor.columns:
+            cell = row.get(column)
+            try:
+                if type(cell) is str and cell.startswith("[") and tensor.datatype != "BYTES":
+                    cell = _parsed_list(cell)
+                if type(cell) is list:
+                    values, shape = flattened(cell)
+                    data += map(convert, values)
+                else:
+                    data.append(convert(cell))
+            except ValueError as error:
+                shown = "an empty cell" if cell in (None, "") else excerpt(str(cell))
+                raise RowError(f"invalid input: {column}: {shown} {error}") from None
+        if not shape or len(tensor.columns) > 1:
+            shape = [len(data)]
+        fit = shape if tensor.shape is None else fitted(shape, tensor.shape)
+        if fit is None:
+            raise RowError(f"invalid input: {tensor.name} takes the shape {tensor.shape}, but this row's is {shape}")
+        entry = {"name": tensor.name, "shape": self._batch + fit, "datatype": tensor.datatype, "data": data}
+        return entry | {"parameters": {"content_type": tensor.content_type}} if tensor.content_type else entry
+
+
+def _parsed_list(text: str) -> Any:
+    try:
+        return jsontext.loads(text)
+    except ValueError:
+        raise ValueError("is not a number, nor a list in JSON") from None
+
+
+def _arrow_type(tensor: Output) -> pa.DataType:
+    if tensor.datatype is None:
+        return JSON
+    kind = ARROW_TYPES[tensor.datatype]
+    for _ in tensor.shape:
+        kind = pa.list_(kind)
+    return kind
+
+
+def _single(value: Any) -> Any:
+    """MLServer gives a list of n labels the shape [n, 1]."""
+    return value[0] if type(value) is list and len(value) == 1 and type(value[0]) is not list else value
+
+
+def _value(tensor: Output, convert: Callable[[Any], Any], given: Any) -> Any:
+    if tensor.datatype is None:
+        return orjson.dumps(given if tensor.shape else _single(given))
+    values, shape = flattened(given)
+    fit = fitted(shape, tensor.shape)
+    if fit is None:
+        raise RowError(f"invalid output: {tensor.name} has the shape {shape}, not {tensor.shape}; {_STORED_IS_FREE}")
+    try:
+        values = [None if value is None else convert(value) for value in values]
+    except ValueError as error:
+        raise RowError(f"invalid output: {tensor.name}: {excerpt(str(given))} {error}; {_STORED_IS_FREE}") from None
+    return nested(values, fit)

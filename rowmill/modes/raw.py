@@ -1,0 +1,107 @@
+"""Bodies that the user wrote, posted as they are. OpenAI Batch files are such bodies, each with a path."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill import routes
+from rowmill.datasets import JSON, jsontext
+from rowmill.errors import RowError
+from rowmill.exchange import Model
+from rowmill.job import Job
+from rowmill.modes.base import Draft, Mode
+from rowmill.modes.prompt import find_column
+from rowmill.secrets import server_names
+
+_BATCH_COLUMNS = ["method", "url", "body"]
+_PROMPTS = {routes.CHAT: b'"messages":', routes.COMPLETIONS: b'"prompt":'}
+_NO_LIMIT = 64
+
+
+class Raw(Mode):
+    def __init__(self, job: Job, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        super().__init__(job, model, schema, scratch)
+        self._is_batch = job.body_column in (None, "body") and {"custom_id", *_BATCH_COLUMNS} <= set(schema.names)
+        self._body_column = self.columns = None
+        if self._is_batch:
+            self._body_column, self.columns, self.formatter = "body", _BATCH_COLUMNS, "openai-batch"
+        elif job.body_column:
+            self._body_column = find_column(job, schema, job.body_column, f"body_column is {job.body_column}")
+            self.columns = [self._body_column]
+        self._ignored = frozenset(job.ignore_fields)
+        self._route = routes.address_of(job).route
+        self.fields = [pa.field(job.output_column, JSON)]
+
+        addresses = map(routes.Address.of, job.urls)
+        servers = server_names([address.base for address in addresses])
+        # A server is trusted to mean the same by a model's name, so its host counts only where there is no name.
+        self._unnamed_scope = "" if job.model else " ".join(servers)
+        paths = {_after_host(server) for server in servers} - {""}
+        self.settings = {"paths": sorted(paths)} if paths else {}
+
+    def draft(self, row: dict[str, Any]) -> Draft | None:
+        body = row if self._body_column is None else self._body(row)
+        if self._ignored:
+            body = {name: value for name, value in body.items() if name not in self._ignored}
+        if not body:
+            return None
+        if body.get("stream"):
+            raise RowError("invalid input: a streamed reply cannot be stored; put stream in ignore_fields")
+        inferred = routes.route_for(body)
+        try:
+            text = jsontext.dumps(body)
+        except TypeError as error:
+            raise RowError(f"invalid input: {error}") from None
+        limit = body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens")
+        return Draft(
+            text,
+            _named_route(row) if self._is_batch else self._plain_route(inferred),
+            None,
+            body.get("temperature") != 0,
+            # Long answers go first, so that none is left running alone at the end. Limits within a factor of two
+            # share a rank, which keeps most shared prefixes together.
+            -(limit - 1).bit_length() if type(limit) is int else -_NO_LIMIT,
+            "" if body.get("model") else self._unnamed_scope,
+            max(0, text.find(_PROMPTS[inferred])) if inferred in _PROMPTS else 0,
+        )
+
+    def read(self, payload: bytes) -> tuple[Any, ...]:
+        return (payload,)
+
+    def _body(self, row: dict[str, Any]) -> dict[str, Any]:
+        body = row.get(self._body_column or "")
+        if type(body) is dict:
+            return body
+        if body is None or body == "":
+            return {}
+        try:  # A CSV cell holds its JSON as text.
+            if isinstance(body, str) and type(parsed := jsontext.loads(body)) is dict:
+                return parsed
+        except ValueError:
+            pass
+        raise RowError(f"invalid input: {self._body_column} is not a JSON object")
+
+    def _plain_route(self, inferred: str | None) -> str | None:
+        if self._route != routes.V1:
+            return self._route
+        if inferred is None and not self.job.url:
+            raise RowError(
+                "invalid input: the body has no messages, prompt, input or query, so its path is not known; "
+                "if it stands in a field of the line, set body_column"
+            )
+        return inferred or routes.V1
+
+
+def _named_route(line: dict[str, Any]) -> str:
+    method, url = line.get("method"), line.get("url")
+    if method != "POST" and str(method).upper() != "POST":
+        raise RowError(f"invalid input: method is {str(method)[:20]}, and only POST is sent")
+    if type(url) is not str or url not in routes.SPELLINGS:
+        raise RowError(f"invalid input: url is {str(url)[:100]}, but a line may name only {', '.join(routes.ALLOWED)}")
+    return routes.SPELLINGS[url]
+
+
+def _after_host(url: str) -> str:
+    address, mark, query = url.partition("?")
+    return "/".join(address.split("/")[3:]).rstrip("/") + mark + query

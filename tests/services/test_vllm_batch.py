@@ -1,0 +1,86 @@
+"""Raw bodies on real vLLM, judged by `vllm run-batch`."""
+
+import asyncio
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from rowmill import Job
+from rowmill.engines import create_engine
+from rowmill.exchange import Model
+from support import vllm
+from support.rows import read_rows, write_rows
+
+pytestmark = pytest.mark.services
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# In float32, the make-up of a batch does not change the likeliest token.
+OPTIONS = vllm.OPTIONS | {"dtype": "float32"}
+
+
+@pytest.fixture(scope="module")
+def shared_vllm(tmp_path_factory):
+    """Starts the managed vLLM once, and makes the `vllm` command of later runs a link to its socket."""
+    assert os.path.exists(vllm.EXECUTABLE), "vLLM is missing: run `make test-services`"
+    job = Job(input="unused.jsonl", mode="raw", model=vllm.CHAT_MODEL, engine_options=OPTIONS)
+    engine = create_engine(job, Model("vllm", vllm.CHAT_MODEL))
+    with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
+        for name, value in vllm.ENV.items():
+            patch.setenv(name, value)
+        runner.run(engine.__aenter__())
+        try:
+            command = tmp_path_factory.mktemp("link") / "vllm"
+            link = f'while [ "$1" != --uds ]; do shift; done\nln -s "{engine._server.client._socket}" "$2"'
+            command.write_text(f"#!/bin/sh\n{link}\nexec sleep 3600\n")
+            command.chmod(0o755)
+            patch.setenv("ROWMILL_VLLM", str(command))
+            yield
+        finally:
+            runner.run(engine.__aexit__())
+
+
+@pytest.fixture(scope="module")
+def batch(tmp_path_factory):
+    """The example's lines, one that is too long and one for another model, and what `vllm run-batch` makes of them."""
+    folder, lines = tmp_path_factory.mktemp("batch"), read_rows(EXAMPLES / "openai-batch" / "batch.jsonl")
+    changes = {"long": {"messages": [{"role": "user", "content": "mill " * 2000}]}, "other": {"model": "other"}}
+    lines[1:1] = [lines[0] | {"custom_id": name, "body": lines[0]["body"] | change} for name, change in changes.items()]
+    source = write_rows(folder / "in.jsonl", lines)
+    flags = ["--model", vllm.CHAT_MODEL, "--enforce-eager", "--max-model-len", "1024", "--dtype", "float32"]
+    command = [vllm.EXECUTABLE, "run-batch", "-i", source, "-o", folder / "theirs.jsonl", *flags]
+    done = subprocess.run(command, env=os.environ | vllm.ENV, capture_output=True, text=True, timeout=800)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    return source, read_rows(folder / "theirs.jsonl")
+
+
+def shape(value):
+    if isinstance(value, dict):
+        return {name: shape(inner) for name, inner in value.items()}
+    return [shape(inner) for inner in value] if isinstance(value, list) else type(value).__name__
+
+
+def test_a_batch_file_gives_the_lines_of_run_batch(batch, shared_vllm, flow, tmp_path):
+    source, theirs = batch
+    fields = {"input": source, "output": tmp_path / "out.jsonl", "checks": {"max_failed_fraction": 0.5}}
+    flow(Job.from_file(EXAMPLES / "openai-batch" / "job.yaml", **fields))
+    ours = read_rows(tmp_path / "out.jsonl")
+    assert shape(ours) == shape(theirs)
+    assert [line["response"]["status_code"] for line in ours] == [200, 400, 404, 200, 200]
+    for our, their in zip(ours, theirs, strict=True):
+        assert (our["custom_id"], our["error"]) == (their["custom_id"], their["error"])
+        assert our["response"]["status_code"] == their["response"]["status_code"]
+        if not our["error"]:
+            for name in ("choices", "usage", "model"):
+                assert our["response"]["body"][name] == their["response"]["body"][name]
+
+
+def test_a_trace_of_messages_text_and_token_ids_finds_its_paths(shared_vllm, flow, tmp_path):
+    manifest = flow(Job.from_file(EXAMPLES / "raw" / "job.yaml", output=tmp_path / "out.jsonl"))
+    chat, text, tokens = rows = read_rows(tmp_path / "out.jsonl")
+    assert [row["output"]["object"] for row in rows] == ["chat.completion", "text_completion", "text_completion"]
+    assert chat["output"]["choices"][0]["message"]["content"]
+    assert "Paris" in text["output"]["choices"][0]["text"]
+    assert (tokens["output_prompt_tokens"], tokens["output_completion_tokens"]) == (5, 8)
+    assert manifest["tokens"]["completion"] == sum(row["output"]["usage"]["completion_tokens"] for row in rows)
