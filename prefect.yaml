@@ -8,7 +8,6 @@ deployments:
     description: Run a job file with any of its fields overridden, or fill in a job without one.
     entrypoint: rowmill.flows.infer_job_file
     work_pool: {name: rowmill}
-    tags: [rowmill]
 
   - name: nightly
     description: Each night, asks for the new and changed rows and publishes a dated output.
@@ -19,10 +18,8 @@ deployments:
     # A run that is due waits for the one before it.
     concurrency_limit: {limit: 1, collision_strategy: ENQUEUE}
     work_pool: {name: rowmill}
-    tags: [rowmill]
 
   - name: every-field
     description: A form with every field of a job, and no job file.
     entrypoint: rowmill.flows.infer_dataset
     work_pool: {name: rowmill}
-    tags: [rowmill]

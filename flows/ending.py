@@ -5,11 +5,12 @@ import logging
 from prefect.events import emit_event
 
 from rowmill.errors import InputRefused, OutputRejected, RowmillError
-from rowmill.flows.run_page import RunPage, key_of
+from rowmill.flows.run_page import RunPage
 from rowmill.output.record import Record
 from rowmill.run import Run
 from rowmill.secrets import redact
 from rowmill.validation.report import REPORT, UNPUBLISHED_REPORT, Account, to_html, to_markdown
+from rowmill.words import count
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +40,24 @@ def _announce(run: Run, page: RunPage, error: BaseException | None) -> None:
             targets.beside(UNPUBLISHED_REPORT).delete()
 
     def add_summary() -> None:
-        counts = ", ".join(f"{number:,} {name}" for name, number in list(account.counts.items())[:4])
-        description = ": ".join(filter(None, (account.headline, counts)))
-        page.add_summary(output, description, to_markdown(account, next(iter(written), None)))
+        rows = account.record.get("rows")
+        description = f"{account.headline}: {count(rows['total'], 'row')}" if rows else account.headline
+        page.add_summary(description, to_markdown(account, next(iter(written), None)))
 
     page.later("The report", write_report)
     if status in _SUBJECTS:
-        page.later("The run's event", lambda: _emit(run, account, next(iter(written), None)))
+        page.later("The run's event", lambda: _emit(run, page.key, account, next(iter(written), None)))
     page.later("The run's summary", add_summary)
 
 
-def _emit(run: Run, account: Account, report: str | None) -> None:
+def _emit(run: Run, key: str, account: Account, report: str | None) -> None:
     # An automation that chains on an output must not fire for a trial of it.
     subject = _SUBJECTS[account.status] if run.limit is None else "sample"
     published = account.status == "published"
     emit_event(
         event=f"rowmill.{subject}.{account.status}",
         resource={
-            "prefect.resource.id": f"rowmill.output.{key_of(account.output)}",
+            "prefect.resource.id": f"rowmill.output.{key}",
             "prefect.resource.name": account.title,
             "rowmill.output": account.output,
         },

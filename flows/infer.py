@@ -1,4 +1,4 @@
-from datetime import date
+import datetime
 from typing import Annotated, Any
 
 from prefect import flow, get_run_logger
@@ -6,11 +6,10 @@ from pydantic import Field
 
 from rowmill import tasks
 from rowmill.flows.approval import require_ui, wait_for_approval
+from rowmill.flows.form import JobForm
 from rowmill.flows.running import running
 from rowmill.job import Job
 from rowmill.output.summary import summary
-
-Rows = Annotated[int, Field(ge=1)]
 
 
 def _stages(job: Job, **options: Any) -> dict[str, Any]:
@@ -21,19 +20,19 @@ def _stages(job: Job, **options: Any) -> dict[str, Any]:
         tasks.infer(run, plan)
         merged = tasks.merge(run, snapshot, plan)
         tasks.check_output(run, merged)
-        manifest = tasks.publish(run, plan, merged)
+        manifest = tasks.publish(run, plan.digest, merged)
         get_run_logger().info("%s", summary(manifest))
         return manifest
 
 
 @flow(name="infer-dataset", persist_result=False, description="Run a model over every row of a dataset.")
 def infer_dataset(
-    job: Job,
-    limit: Rows | None = None,
+    job: JobForm,
+    limit: Annotated[int, Field(ge=1)] | None = None,
     fresh: bool = False,
     retry_invalid: bool = False,
-    approve_after: Rows | None = None,
-    date: date | None = None,
+    approve_after: Annotated[int, Field(ge=1)] | None = None,
+    date: datetime.date | None = None,
 ) -> dict[str, Any]:
     """Run a model over every row of a dataset, check the result and publish it. Returns the manifest.
 

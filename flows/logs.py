@@ -11,6 +11,7 @@ from prefect.runtime import flow_run
 from rowmill.errors import RowmillError
 from rowmill.secrets import redact
 
+_FINISHED_WELL = ("Finished in state Completed", "Finished in state Cached")
 _runs: set[str] = set()
 """Prefect logs a flow's failure after the flow has returned, so a run stays known here."""
 
@@ -41,6 +42,9 @@ class _Redacting(logging.Formatter):
 def _tidy(record: logging.LogRecord) -> bool:
     if str(getattr(record, "flow_run_id", "")) in _runs:
         message, error = record.getMessage(), record.exc_info[1] if record.exc_info else None
+        # Hundreds of chunks would each say so, and the page shows their states anyway.
+        if record.name == "prefect.task_runs" and message.startswith(_FINISHED_WELL):
+            return False
         if isinstance(error, RowmillError):
             message = message.replace(repr(error), str(error))
         elif error:

@@ -10,25 +10,29 @@ from contextvars import copy_context
 from hashlib import sha256
 from uuid import UUID
 
+from prefect import get_run_logger
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 
 from rowmill.infer import Progress
+from rowmill.run import Run
 from rowmill.secrets import redact
 
 log = logging.getLogger(__name__)
 
 # Bursts of writes lock the server's SQLite database.
 _PROGRESS_SECONDS = 2
+_LOG_SECONDS = 30
 
 
 class RunPage:
-    def __init__(self, context: FlowRunContext) -> None:
+    def __init__(self, context: FlowRunContext, run: Run) -> None:
         assert context.flow_run is not None
         self._client, self._flow_run = context.client, context.flow_run
+        self.key = _key(run)
         self._waiting: queue.SimpleQueue[tuple[str, Callable[[], object]] | None] = queue.SimpleQueue()
         self._bar: UUID | None = None
-        self._next_progress = 0.0
+        self._next_progress = self._logged_at = 0.0
         self._thread = threading.Thread(target=copy_context().run, args=(self._work,), name="rowmill-page", daemon=True)
         self._thread.start()
 
@@ -54,11 +58,16 @@ class RunPage:
             words = "Starting the engine" if progress.started is None else progress.describe()
             percent = round(100 * progress.done / progress.total, 1)
             self.later("The progress bar", lambda: self._draw(percent, words))
+        # The log is what the UI keeps up to date without a reload. Its lines thin out as the hours go by.
+        elapsed = time.monotonic() - (progress.started or time.monotonic())
+        if elapsed - self._logged_at >= max(_LOG_SECONDS, min(elapsed / 10, 600)):
+            self._logged_at = elapsed
+            get_run_logger().info("%s", progress.describe())
 
-    def add_summary(self, output: str, description: str, markdown: str) -> None:
+    def add_summary(self, description: str, markdown: str) -> None:
         """Blocks. An output's summaries share a key, so the UI lists them as its history."""
         artifact = ArtifactCreate(
-            type="markdown", key=key_of(output), description=description, data=markdown, flow_run_id=self._flow_run.id
+            type="markdown", key=self.key, description=description, data=markdown, flow_run_id=self._flow_run.id
         )
         self._client.create_artifact(artifact)
 
@@ -82,7 +91,8 @@ class RunPage:
                 warned.add(what)
 
 
-def key_of(output: str) -> str:
-    """Prefect allows only lower-case letters, digits and dashes."""
-    words = re.findall("[a-z0-9]+", output.rpartition("/")[2].lower()[:60])
-    return "-".join([*words, sha256(output.encode(errors="replace")).hexdigest()[:6]])
+def _key(run: Run) -> str:
+    """The same for all dates of an output. Prefect allows only lower-case letters, digits and dashes."""
+    words = re.findall("[a-z0-9]+", run.lineage.rpartition("/")[2].lower()[:40])
+    digest = sha256(f"{run.targets.store.url} {run.lineage}".encode(errors="replace")).hexdigest()
+    return "-".join([*words, digest[:6]])

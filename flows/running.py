@@ -2,7 +2,6 @@
 
 import logging
 import posixpath
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date
@@ -32,8 +31,6 @@ log = logging.getLogger(__name__)
 _WAIT_SECONDS = 90
 _WAIT_SECONDS_AFTER_FAILURE = 15
 _WAIT_SECONDS_WHEN_STOPPED = 2
-_ARROW = " → "
-_PREFECTS_OWN_NAME = re.compile(r"[a-z]+[0-9]*-[a-z]+")
 
 
 @contextmanager
@@ -43,9 +40,9 @@ def running(job: Job, *, fresh: bool = False, day: date | None = None, **options
     validation.preload(job)
     with hiding_secrets(), logging_to_prefect(), scratch_folder(job.scratch) as scratch:
         run = _prepare(context, job, scratch, fresh, day, options)
-        page, flow_run = RunPage(context), context.flow_run
-        if _PREFECTS_OWN_NAME.fullmatch(flow_run.name) or _ARROW in flow_run.name:
-            page.rename(_name(job, run))
+        page, flow_run = RunPage(context, run), context.flow_run
+        # The name that it came with stays at the end: a person may have chosen it, and it tells two runs apart.
+        page.rename(f"{_name(job, run)} · {flow_run.name.rpartition(' · ')[2]}")
         report = run.targets.beside(REPORT).url
         Record(run).begin(flow_run={"id": str(flow_run.id), "name": flow_run.name}, report=report)
         log.info("%s", run.describe())
@@ -91,7 +88,7 @@ def _name(job: Job, run: Run) -> str:
 
     output = short(job.output, run.job.output) if job.output and run.job.output else Targets.of(run.job).output.name
     sample = f" (first {run.limit:,})" if run.limit else ""
-    return f"{short(job.input, run.job.input)}{_ARROW}{output}{sample}".encode(errors="replace").decode()
+    return f"{short(job.input, run.job.input)} → {output}{sample}".encode(errors="replace").decode()
 
 
 def _load_secret_blocks(job: Job) -> None:

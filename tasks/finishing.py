@@ -64,11 +64,11 @@ def check_output(run: Run, merged: Merged) -> None:
 
 
 @stage
-def publish(run: Run, plan: Plan, merged: Merged) -> dict[str, Any]:
+def publish(run: Run, plan_digest: str, merged: Merged) -> dict[str, Any]:
     manifest = publishing.publish(merged.files, run.targets, Record(run).manifest("published"))
     if run.limit is None:
         Tags(run.store, run.lineage).finish(run.tag)
     publishing.withdraw(run.targets.variant("rejected"))
-    release_older(run.store, run.claimant, plan.digest)
+    release_older(run.store, run.claimant, plan_digest)
     fold(run.shelf)
     return manifest
