@@ -1,0 +1,206 @@
+"""What the benchmarks share: alternating rounds, medians with their spread, the `rowmill` command and the table.
+
+Importing this keeps every library on this machine, so import it before any of them.
+"""
+
+import argparse
+import json
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent / "tests"))
+
+from support.loopback import SETTINGS  # noqa: E402
+
+os.environ.update(SETTINGS)
+
+ROWMILL = Path(sys.executable).with_name("rowmill")
+
+Sample = dict[str, float]
+"""One contender's figures in one round, by the table's headings."""
+Contender = Callable[[Path], Sample]
+"""Runs once in an empty folder, and checks its output."""
+
+
+def arguments(description: str | None, rounds: int = 3) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=positive, default=rounds, help="default: %(default)s")
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def check(holds: object, fault: str) -> None:
+    if not holds:
+        sys.exit(f"Check failed: {fault}")
+
+
+def read_lines(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def write_lines(path: Path, rows: Iterable[Any]) -> Path:
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """A temporary folder. Unless PREFECT_API_URL is set, the embedded Prefect server gets a migrated database in it."""
+    with tempfile.TemporaryDirectory(prefix="rowmill-benchmark-") as temporary:
+        os.environ["PREFECT_HOME"] = f"{temporary}/prefect"
+        if not os.environ.get("PREFECT_API_URL"):
+            run([sys.executable, "-m", "prefect", "server", "database", "upgrade", "--yes"])
+        yield Path(temporary)
+
+
+class Finished(NamedTuple):
+    stdout: str
+    began: float
+    """By time.monotonic(), which all of a machine's processes share."""
+    ended: float
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
+
+
+def run(command: Sequence[Any], env: Mapping[str, str] | None = None, cwd: Path | None = None) -> Finished:
+    """Times a whole process. One that fails ends the benchmark."""
+    words = list(map(str, command))
+    with tempfile.TemporaryFile("w+", errors="replace") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
+        began = time.monotonic()
+        code = subprocess.call(words, stdout=out, stderr=err, env={**os.environ, **(env or {})}, cwd=cwd)
+        ended = time.monotonic()
+        out.seek(0)
+        err.seek(0)
+        if code:
+            sys.exit(f"{out.read()[-2000:]}{err.read()[-4000:]}\n{' '.join(words)} ended with code {code}.")
+        return Finished(out.read(), began, ended)
+
+
+class RowmillRun(NamedTuple):
+    process: Finished
+    manifest: dict[str, Any]
+
+    @property
+    def steady(self) -> float:
+        """Seconds from the engine being ready until the last answer is stored and the engine has stopped."""
+        timings = self.manifest["timings"]
+        return timings["infer"] - timings["engine_start"]
+
+
+def rowmill(folder: Path, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> RowmillRun:
+    """Runs the real command on a job file in the folder. A new folder means a new store."""
+    (folder / "job.yaml").write_text(json.dumps(job, default=str))
+    process = run([ROWMILL, "run", folder / "job.yaml", "--json"], env)
+    manifest = json.loads(process.stdout)
+    check(not manifest["rows"]["failed"], f"Rowmill failed {manifest['rows']['failed']} rows")
+    return RowmillRun(process, manifest)
+
+
+def usual_checks(unique_column: str) -> dict[str, Any]:
+    """A job's `checks`: one over the whole input and one on each answer, so Great Expectations runs on both sides."""
+    return {
+        "input": [{"type": "expect_column_values_to_be_unique", "kwargs": {"column": unique_column}}],
+        "output": [{"type": "expect_column_values_to_not_be_null", "kwargs": {"column": "output"}}],
+    }
+
+
+def alternate(contenders: Mapping[str, Contender], rounds: int | Mapping[str, int]) -> dict[str, list[Sample]]:
+    """Runs each in turn, in reverse order every other round so that drift favours none, and prints each result."""
+    counts = dict.fromkeys(contenders, rounds) if isinstance(rounds, int) else rounds
+    results: dict[str, list[Sample]] = {name: [] for name in contenders}
+    for turn in range(max(counts.values())):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            if turn < counts[name]:
+                with tempfile.TemporaryDirectory(prefix="rowmill-round-") as folder:
+                    sample = contenders[name](Path(folder))
+                results[name].append(sample)
+                figures = "; ".join(f"{heading}: {number(value)}" for heading, value in sample.items())
+                print(f"Round {turn + 1}, {name}: {figures}", flush=True)
+    return results
+
+
+def number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, then the lowest and the highest."""
+    median = number(statistics.median(values))
+    return f"{median} ({number(min(values))} to {number(max(values))})" if len(values) > 1 else median
+
+
+def median(samples: Sequence[Sample], heading: str) -> float:
+    return statistics.median(sample[heading] for sample in samples)
+
+
+def print_table(title: str, results: Mapping[str, Sequence[Sample]], gains: Mapping[str, str] | None = None) -> None:
+    """`gains` adds columns, by heading: a row's median of that figure over the first row's. Use it for times."""
+    gains, first = gains or {}, next(iter(results.values()))
+    headings = list(dict.fromkeys(heading for samples in results.values() for heading in samples[0]))
+    print(f"\n{title}\n\n| | rounds | {' | '.join([*headings, *gains])} |")
+    print("|---" * (2 + len(headings) + len(gains)) + "|")
+    for name, samples in results.items():
+        cells = [spread([sample[h] for sample in samples]) if h in samples[0] else "" for h in headings]
+        cells += ["" if samples is first else f"{median(samples, h) / median(first, h):.2f}x" for h in gains.values()]
+        print(f"| {name} | {len(samples)} | {' | '.join(cells)} |")
+    print(flush=True)
+
+
+STEADY, REST, WHOLE = "steady state, s", "start-up and end, s", "whole process, s"
+GAINS = {"Rowmill's gain, steady": STEADY, "Rowmill's gain, whole": WHOLE}
+
+
+def timed(steady: float, whole: float, amount: int, unit: str) -> Sample:
+    check(0 < steady < whole, f"a steady state of {steady} s does not lie within a process of {whole} s")
+    return {f"{unit}/s": amount / steady, STEADY: steady, REST: whole - steady, WHOLE: whole}
+
+
+def gpus() -> list[str]:
+    command = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"]
+    if not shutil.which(command[0]) or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return []
+    found = subprocess.run(command, capture_output=True, text=True)
+    return [] if found.returncode else found.stdout.splitlines()
+
+
+def versions(*packages: str, python: str | Path = sys.executable) -> str:
+    script = "import sys, importlib.metadata as m; print(', '.join(f'{p} {m.version(p)}' for p in sys.argv[1:]))"
+    return run([python, "-c", script, *packages]).stdout.strip()
+
+
+def print_setting(*more_versions: str) -> None:
+    """The hardware, the versions and the command. Print it first, so that an interrupted run has it too."""
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    cpu = names[0].partition(":")[2].strip() if names else platform.machine()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    server = "a running Prefect server" if os.environ.get("PREFECT_API_URL") else "its embedded Prefect server"
+    print(
+        f"`python {' '.join(sys.argv)}`\n\n"
+        f"{cpu}, {cores} cores, {memory:.0f} GiB, {'; '.join(gpus()) or 'no GPU'}; "
+        f"load {os.getloadavg()[0]:.1f} at the start.\n"
+        f"Python {platform.python_version()}, {', '.join([versions('rowmill', 'prefect'), *more_versions])}.\n"
+        f"Rowmill runs with {server}. Figures are medians (lowest to highest).\n",
+        flush=True,
+    )
