@@ -2,12 +2,13 @@
 
 import logging
 import posixpath
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from rowmill.cli.console import Console
+from rowmill.cli.console import Console, F
 from rowmill.cli.run import run_job
 from rowmill.job import Job
 from rowmill.job.loading import load_job
@@ -20,11 +21,12 @@ _GENERATION = (*_SAMPLING, "do_sample", "max_new_tokens", "repetition_penalty", 
 _OPENAI = "https://api.openai.com/v1"
 
 
-def _option(flag: str, help: str, **settings: Any) -> Any:
+def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
     return click.option(flag, help=help, show_default=True, **settings)
 
 
-_model_kind = _option("--model_kind", "Generate, or classify.", type=click.Choice(["gen", "clf"]), default="gen")
+def _model_kind(command: F) -> F:
+    return _option("--model_kind", "Generate, or classify.", type=click.Choice(["gen", "clf"]), default="gen")(command)
 
 
 @click.group(subcommand_metavar="hf|vllm|openai|infer_batch_size [OPTIONS]")
@@ -35,7 +37,7 @@ _model_kind = _option("--model_kind", "Generate, or classify.", type=click.Choic
 @_option("--model_name_in_output_file", "Make the default <input>_<model>_output.jsonl.", is_flag=True)
 @_option("--input_column", "The column of prompts.", default="input")
 @_option("--image_input_column", "For vlm: the column of images.", default="image")
-@_option("--image_folder", "For vlm: a folder of images beside the input's own. Repeatable.", multiple=True)
+@_option("--image_folder", "For vlm: another folder that images may be read from. Repeatable.", multiple=True)
 @_option("--web_images", "For vlm: fetch images that are http or https addresses.", is_flag=True)
 @_option("--output_column", "The column of answers, always a list.", default="output")
 @_option("--output_logits_column", "For clf: the column of logits.", default="output_logits")
@@ -82,7 +84,7 @@ def vllm(**engine_options: Any) -> None:
 @_option("--url", "The server.", envvar="OPENAI_BASE_URL", show_envvar=True, default=_OPENAI)
 @click.option("--batch_name", hidden=True)
 def openai(url: str, batch_name: str | None) -> None:
-    """With an OpenAI-compatible server, whose key is in OPENAI_API_KEY."""
+    """With an OpenAI-compatible server. Its key is in OPENAI_API_KEY."""
     # OpenAI's newer models refuse max_tokens.
     engine_options = {"max_tokens_field": "max_completion_tokens" if url.startswith(_OPENAI) else None}
     note = "Ignoring --batch_name: requests are sent one by one, at their usual price, and not to the Batch API."
@@ -205,7 +207,7 @@ def _options() -> dict[str, Any]:
     return _group().params
 
 
-def _ignore(names: Any, why: str) -> None:
+def _ignore(names: Sequence[str], why: str) -> None:
     given = [f"--{name}" for name in names if _group().get_parameter_source(name) is not ParameterSource.DEFAULT]
     if given:
         log.warning("Ignoring %s: %s.", ", ".join(given), why)

@@ -2,11 +2,12 @@
 
 import glob
 import os
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from rowmill.cli.console import Console, log_options
+from rowmill.cli.console import Console, F, log_options
 from rowmill.cli.run import run_job
 from rowmill.job.loading import load_job
 
@@ -14,7 +15,7 @@ _FILES = (".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
 _COUNT = click.IntRange(1)
 
 
-def _option(flag: str, help: str, **settings: Any) -> Any:
+def _option(flag: str, help: str, **settings: Any) -> Callable[[F], F]:
     variable = flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, envvar=variable, show_envvar=True, show_default=True, help=help, **settings)
 

@@ -1,6 +1,7 @@
-"""A cell's value under a tensor's datatype. Servers cut 2.7 down to 2 and answer 200, so nothing here rounds."""
+"""A cell's value under a tensor's datatype. Servers cut 2.7 down to 2 and answer 200, so that is refused here."""
 
 import math
+import re
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from functools import partial
@@ -19,6 +20,7 @@ ARROW_TYPES = {
     "FP64": pa.float64(),
     "BYTES": pa.string(),
 }
+_PLAIN_NUMBER = re.compile(r"-?\d+\.?\d*")
 _LARGEST = {"FP16": 65504.0, "BF16": 3.39e38, "FP32": 3.4028235e38, "FP64": 1.7976931348623157e308}
 
 
@@ -35,7 +37,9 @@ def converter(datatype: str) -> Callable[[Any], Any]:
 
 def _to_float(datatype: str, largest: float, value: Any) -> float | None:
     """A missing value is null, which MLServer hands to the model as NaN."""
-    if type(value) is not float:
+    if type(value) is str and _PLAIN_NUMBER.fullmatch(value):
+        value = float(value)
+    elif type(value) is not float:
         if (value := _number(value)) is None:
             return None
         value = float(value)

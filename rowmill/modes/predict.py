@@ -26,7 +26,7 @@ class Predict(Mode):
         super().__init__(job, model, schema, scratch)
         layout = Layout(job, model.metadata, schema)
         self._inputs = [(tensor, converter(tensor.datatype)) for tensor in layout.inputs]
-        self._outputs = [(tensor, converter(tensor.datatype or "BYTES")) for tensor in layout.outputs]
+        self._outputs = [(tensor, _reader(tensor.datatype or "BYTES")) for tensor in layout.outputs]
         self.columns: list[str] = list(dict.fromkeys(column for tensor in layout.inputs for column in tensor.columns))
         self.settings = {"path": model.metadata.get("path")}
         self._batch = [1] if model.metadata.get("has_batch_dimension", True) else []
@@ -47,7 +47,10 @@ class Predict(Mode):
         return Draft(encode({"inputs": inputs, **self._rest}), rank=-sum(len(tensor["data"]) for tensor in inputs))
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
-        answer = orjson.loads(payload)
+        try:
+            answer = orjson.loads(payload)
+        except ValueError:
+            raise RowError("invalid output: it holds text that is not Unicode") from None
         if not self._outputs:
             return (orjson.dumps({name: _single(value) for name, value in answer.items()}),)
         if len(answer) == len(self._outputs) == 1:
@@ -90,6 +93,11 @@ def _parsed_list(text: str) -> Any:
         raise ValueError("is not a number, nor a list in JSON") from None
 
 
+def _reader(datatype: str) -> Callable[[Any], Any]:
+    """Unlike an input, an output may be infinite."""
+    return float if pa.types.is_floating(ARROW_TYPES[datatype]) else converter(datatype)
+
+
 def _arrow_type(tensor: Output) -> pa.DataType:
     if tensor.datatype is None:
         return JSON
@@ -113,6 +121,7 @@ def _value(tensor: Output, convert: Callable[[Any], Any], given: Any) -> Any:
         raise RowError(f"invalid output: {tensor.name} has the shape {shape}, not {tensor.shape}; {_STORED_IS_FREE}")
     try:
         values = [None if value is None else convert(value) for value in values]
-    except ValueError as error:
-        raise RowError(f"invalid output: {tensor.name}: {excerpt(str(given))} {error}; {_STORED_IS_FREE}") from None
+    except (ValueError, TypeError):
+        cause = f"{tensor.name} is {excerpt(str(given))}, which is not {tensor.datatype}"
+        raise RowError(f"invalid output: {cause}; {_STORED_IS_FREE}") from None
     return nested(values, fit)

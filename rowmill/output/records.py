@@ -40,10 +40,8 @@ def openai_batch(mode: Mode) -> Formatter:
         number, custom_id = next(numbers), row.get("custom_id")
         custom_id = f"row-{number}" if custom_id is None else custom_id
         digest = sha256(str(custom_id).encode(errors="replace")).hexdigest()[:32]
-        if answer["error"] is None:
-            status, body, error = 200, body_of(answer), None
-        else:
-            body, (status, error) = None, _batch_error(answer["error"])
+        status, error = (200, None) if answer["error"] is None else _batch_error(answer["error"])
+        body = None if error else body_of(answer)
         response = {"status_code": status, "request_id": f"req_{digest}", "body": body} if status else None
         return {"id": f"batch_req_{digest}", "custom_id": custom_id, "response": response, "error": error}
 

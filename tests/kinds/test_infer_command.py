@@ -78,8 +78,14 @@ def test_sampling_options_reach_the_model_and_a_seed_repeats_its_samples(infer, 
     )
     infer(f"{options} 1")
     assert settings(server) == {
-        **{"model": "org/m", "temperature": 0.7, "top_p": 0.9, "top_k": 40, "n": 3},
-        **{"repetition_penalty": 1.2, "max_tokens": 2, "stop": ["END", "FIN"]},
+        "model": "org/m",
+        "temperature": 0.7,
+        "top_p": 0.9,
+        "top_k": 40,
+        "n": 3,
+        "repetition_penalty": 1.2,
+        "max_tokens": 2,
+        "stop": ["END", "FIN"],
     }
     first = read_rows(tmp_path / "out.jsonl")
     assert len(set(first[0]["output"])) == 3

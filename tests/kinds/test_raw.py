@@ -222,7 +222,8 @@ def test_any_json_is_an_answer_unless_it_says_that_it_is_none(server, reply, exp
     if isinstance(expected, bytes):
         assert asyncio.run(ask()) == expected
     else:
-        pytest.raises(expected, asyncio.run, ask())
+        with pytest.raises(expected):
+            asyncio.run(ask())
 
 
 @pytest.mark.parametrize(

@@ -196,6 +196,11 @@ def test_an_answer_that_breaks_its_declared_type_fails_its_row(output):
         mode({"a": 1}, outputs=[{"name": "scores", **output}]).read(ANSWER)
 
 
+def test_an_infinite_or_missing_output_is_an_answer():
+    predict = mode({"a": 1}, outputs=[{"name": "y", "datatype": "FP32", "shape": [2]}])
+    assert predict.read(b'{"y":["-Infinity",null]}') == ([float("-inf"), None],)
+
+
 def test_declaring_or_reordering_outputs_asks_the_same():
     declared = [{"name": "b", "datatype": "FP32"}, "a"]
     assert sent({"x": 1}, outputs=["a", "b"]) == sent({"x": 1}, outputs=declared)
