@@ -110,6 +110,7 @@ class Crew:
             async with asyncio.TaskGroup() as group:
                 listening = group.create_task(handle.listen())
                 await handle.call("start")
+                await handle.hear(wait=False)
                 self._note_ready(handle)
                 await self._feed(handle, group)
                 await handle.call("stop", True)
@@ -126,7 +127,7 @@ class Crew:
         if self._progress.started is None:
             self._progress.started = time.monotonic()
             self._progress.engine_start_seconds = self._progress.started - self._began
-        log.info("%s is ready on %s, which makes %d.", handle.name, handle.address, ready)
+        log.info("%s takes work on %s; %s in all.", handle.name, handle.address, count(ready, "replica"))
 
     async def _feed(self, handle: Handle, group: asyncio.TaskGroup) -> None:
         """Returns when it holds nothing and nothing waits."""

@@ -118,7 +118,8 @@ class ClusterRunner:
             nodes = await self._blocking(live_nodes)
             needs = Needs.of(self._run, [node.resources for node in nodes])
             room = self._room(needs, nodes)
-            log.info("The Ray cluster has %s, with room for %s of %s.", *_sizes(nodes, room), needs)
+            sizes = count(len(nodes), "node"), count(room, "replica")
+            log.info("The Ray cluster has %s, with room for %s of %s.", *sizes, needs)
             await inspect([node for node in nodes if needs.fit(node.resources)], brief)
             await self._keep_staffed(needs, *self._share_rates(brief, room))
         except Exception as error:
@@ -127,22 +128,22 @@ class ClusterRunner:
 
     async def _keep_staffed(self, needs: Needs, brief: Briefing, fixed: int | None) -> None:
         crew, patience = self._crew, self._run.job.cluster.placement_timeout
-        placed_at, warn_after = time.monotonic(), min(10.0, patience / 2)
+        placed_at, warnings = time.monotonic(), 0
         async with asyncio.TaskGroup() as group:
             while not crew.finished:
-                most = fixed or max(1, self._room(needs, await self._blocking(live_nodes)))
-                crew.resize(most, needs, brief, group)
+                room = self._room(needs, await self._blocking(live_nodes))
+                crew.resize(fixed or max(1, room), needs, brief, group)
                 if any(handle.node_id for handle in crew.handles):
-                    placed_at, warn_after = time.monotonic(), _WARNING_SECONDS
+                    placed_at, warnings = time.monotonic(), 0
                 elif (waited := time.monotonic() - placed_at) > patience:
                     raise EngineDown(
                         f"For cluster.placement_timeout ({duration(patience)}), no Ray node had {needs} free for a "
                         "replica. Add or free nodes, or change cluster.gpus_per_replica and cpus_per_replica, then "
                         "run again: stored answers are kept."
                     )
-                elif waited > warn_after:
+                elif waited > _WARNING_SECONDS * warnings and (waited > _WARNING_SECONDS or not room):
                     log.warning("Waiting for a Ray node with %s free, for up to %s.", needs, duration(patience))
-                    warn_after += _WARNING_SECONDS
+                    warnings = 2 * warnings + 2
                 with suppress(TimeoutError):
                     await asyncio.wait_for(crew.until(lambda: crew.finished), _LOOK_SECONDS)
 
@@ -165,10 +166,6 @@ class ClusterRunner:
 
     async def _blocking(self, function: Callable[..., T], *args: object) -> T:
         return await asyncio.wrap_future(self._thread.submit(copy_context().run, function, *args))
-
-
-def _sizes(nodes: list[Node], room: int) -> tuple[str, str]:
-    return count(len(nodes), "node"), count(room, "replica")
 
 
 def _take_back_signals() -> None:

@@ -67,7 +67,7 @@ class Needs:
         return {"num_cpus": others.pop("CPU", 0), "num_gpus": others.pop("GPU", 0), "resources": others}
 
     def __str__(self) -> str:
-        return ", ".join(f"{amount:g} {name}" for name, amount in self.resources.items()) or "no resources"
+        return " and ".join(f"{amount:g} {name}" for name, amount in self.resources.items()) or "no resources"
 
 
 def _default_gpus(run: Run, nodes: Sequence[Resources]) -> float:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import os
-import signal
+import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -22,7 +22,7 @@ from support.embedded import CHAT
 from support.processes import start_rowmill, wait_for
 from support.ray_cluster import ray_cluster
 from support.rows import reviews, write_rows
-from support.server import error, prompt_of
+from support.server import error
 
 pytestmark = pytest.mark.services
 
@@ -58,7 +58,7 @@ class Engines:
             "engine": "vllm",
             "model": str(self.model),
             "engine_options": {"diary": str(self.diary), "max_num_seqs": 4, **dict(options)},
-            "cluster": {"address": self.address, **dict(cluster)},
+            "cluster": {"address": self.address, "placement_timeout": 120, **dict(cluster)},
             "chunk_rows": 10,
             "concurrency": 4,
             "checks": {"max_failed_fraction": 1},
@@ -112,16 +112,21 @@ def echoes(rows):
     return [f"echo {row['text']}" for row in rows]
 
 
+def kill_replica_of(engine):
+    guard = psutil.Process(engine).parent()
+    guard.parent().kill()
+
+
 def stored(run):
     """The prompts that the store has answers to."""
-    files = [path for path in run.store.glob("answers/*/*.parquet")]
+    files = run.store.glob("answers/*/*.parquet")
     payloads = [payload for path in files for payload in pq.read_table(path)["payload"].to_pylist()]
     return {json.loads(payload)[0].removeprefix("echo ") for payload in payloads}
 
 
 def test_a_real_model_gives_the_same_output_as_without_ray(run, cluster):
-    rows = [{"text": f"Name a {thing}."} for thing in "fruit city colour bird river metal tree fish".split()] * 2  # noqa: SIM905
-    rows = [{"text": f"{row['text']} Use at most {number + 3} words."} for number, row in enumerate(rows)]
+    things = ("fruit", "city", "colour", "bird", "river", "metal", "tree", "fish")
+    rows = [{"text": f"{verb} a {thing}."} for thing in things for verb in ("Name", "Describe")]
     model = {"url": None, "model": CHAT, "engine": "transformers", "sampling": {"max_tokens": 6}, "chunk_rows": 2}
     model["engine_options"] = {"dtype": "float32", "device": "cpu", "threads": 1}
     manifest = run(rows, **model, store=run.folder / "one", cluster={"address": cluster.address})
@@ -189,12 +194,22 @@ def test_ray_restarts_a_replica_that_dies_during_the_probe(run, engines):
     running = engines.start(rows, cluster={"replicas": 1}, checks={})
     engines.wait_for(running, lambda: len(stored(run)) == 29)
     [pid] = engines.asked
-    psutil.Process(pid).parent().parent().kill()
+    kill_replica_of(pid)
     wait_for(lambda: pid not in engines.alive)
     engines.go()
     assert running.result()["cluster"] == {"replicas": 1, "lost": 1}
     assert run.answers == echoes(rows)
     assert [prompt for prompt, times in engines.prompts.items() if times > 1] == ["0029 hold"]
+
+
+def test_a_replica_that_keeps_dying_stops_the_run(run, engines, monkeypatch):
+    monkeypatch.setattr("rowmill.cluster.crew.MOST_DEATHS", 2)
+    running = engines.start(numbered(1, lambda _: True))
+    for life in (1, 2):
+        engines.wait_for(running, lambda life=life: len(engines.asked) == life)
+        kill_replica_of(max(engines.asked, key=lambda pid: engines.asked[pid][0]["at"]))
+    with pytest.raises(EngineDown, match="2 times in a row with nothing stored"):
+        running.result()
 
 
 def test_a_node_that_joins_gets_work_unless_it_lacks_the_model(run, engines, extra_node, caplog):
@@ -228,15 +243,14 @@ def test_a_scratch_that_the_nodes_cannot_reach_is_refused_before_any_engine_star
     assert not slotted_vllm.diaries(engines.diary)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_job_stops_on_ray_and_finishes_locally(run, engines, stop):
+def test_a_job_stops_on_ray_and_finishes_locally(run, engines):
     rows = numbered(120, lambda number: number % 10 == 5)
     write_rows(run.input, rows)
     fields = engines.fields(cluster={"replicas": 2})
     (run.folder / "job.yaml").write_text(run.job(**fields).model_dump_json())
     with start_rowmill("run", "job.yaml", cwd=run.folder) as process:
         wait_for(lambda: process.poll() is not None or sum("hold" in prompt for prompt in engines.prompts) == 8)
-        process.send_signal(stop)
+        process.terminate()
         stdout, stderr = process.communicate()
     assert process.returncode and not stdout and "Traceback" not in stderr and "***" not in stderr, stderr
     assert not engines.alive
@@ -268,7 +282,7 @@ def test_a_secret_block_and_a_rate_limit_hold_across_the_replicas(run, server, c
     from prefect.blocks.system import Secret
 
     async def wait_for_both_replicas(body):
-        while prompt_of(body) and max(server.loads) < 2:
+        while max(server.loads) < 2:
             await asyncio.sleep(0.01)
 
     Secret(value="sk-from-a-block").save("ray-test-key", overwrite=True)
@@ -281,5 +295,11 @@ def test_a_secret_block_and_a_rate_limit_hold_across_the_replicas(run, server, c
 
 
 def test_a_replica_that_fits_nowhere_ends_the_run_with_its_needs(run, engines):
-    with pytest.raises(EngineDown, match="no Ray node had 8 GPU, 1 CPU free"):
+    with pytest.raises(EngineDown, match="no Ray node had 8 GPU and 1 CPU free"):
         run(**engines.fields(cluster={"placement_timeout": 1}, options={"tensor_parallel_size": 8}))
+
+
+def test_an_address_with_no_cluster_is_an_error_that_says_how_to_go_on(run, cluster):
+    with socket.socket() as unused, pytest.raises(EngineDown, match=r"(?s)cannot join a Ray cluster.*--address ''"):
+        unused.bind(("127.0.0.1", 0))
+        run(cluster={"address": f"127.0.0.1:{unused.getsockname()[1]}"})

@@ -51,6 +51,7 @@ def ray_cluster():
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_worker_niceness": "0",
         "ROWMILL_VLLM": str(slotted_vllm.install(home)),
     }
     with mock.patch.dict(os.environ, settings):
