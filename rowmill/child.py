@@ -63,6 +63,8 @@ class Child:
 def _guard(folder: str, command: list[str]) -> None:
     ended, orphaned = threading.Event(), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: None)
+    if os.fork() == 0:
+        _stand_in(folder)
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
 
     def watch_parent() -> None:
@@ -85,6 +87,17 @@ def _guard(folder: str, command: list[str]) -> None:
     if orphaned.is_set():
         shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
+
+
+def _stand_in(folder: str) -> None:
+    """For a guard that is killed: a Ray worker kills its direct children when its node fails. Never returns."""
+    try:
+        os.closerange(3, 1024)
+        os.read(0, 1)
+        time.sleep(_GRACE_SECONDS + 1)
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ class Throttled(RetryLater):
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no name is near."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    near = get_close_matches(name.lower(), by_lower, n=1)
+    near = get_close_matches(name.lower(), by_lower)
+    near.sort(key=lambda other: sorted(other) != sorted(name.lower()))  # Swapped letters are the likeliest slip.
     return f" Did you mean {by_lower[near[0]]}?" if near else ""
 
 

@@ -11,7 +11,7 @@ class Request(NamedTuple):
 
     - generate: `{"messages": [...]}` in OpenAI's form, or `{"prompt": text or token ids}`
     - classify and embed: `{"text": text}`
-    - predict: `{column: value, ...}`
+    - predict: the Open Inference Protocol's request for this one row
     - raw: the user's body
     """
 
@@ -58,6 +58,8 @@ class Model:
     """Whether a text prompt is wrapped as a user's message."""
     identity: dict[str, Any] = field(default_factory=dict)
     """All about the model and the engine that can change an answer."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """What its server says about it: see `Engine.look_up`."""
 
     @property
     def hub_revision(self) -> str | None:

@@ -85,6 +85,9 @@ class Location:
     def read(self) -> bytes:
         return self._retry("read", lambda: self.fs.cat_file(self.path))
 
+    def info(self) -> dict[str, Any]:
+        return self._retry("find", lambda: self.fs.info(self.path))
+
     def list(self) -> dict[str, dict[str, Any]]:
         """fsspec's details of what this folder holds, by name. A missing folder is empty."""
         try:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from rowmill.engines.model import pin_model
 from rowmill.exchange import Model
 from rowmill.failures import Failures
 from rowmill.job import Job
+from rowmill.job.dates import dated, with_steady_store
 from rowmill.modes import Mode, create_mode
 from rowmill.secrets import redact
 from rowmill.store import Index, Shelf, Store
@@ -42,13 +44,15 @@ class Run:
         fresh: bool = False,
         retry_invalid: bool = False,
         read_only: bool = False,
+        when: datetime | None = None,
         lineage: str | None = None,
     ) -> "Run":
-        """Raises BadJob for all that can be told without reading the input."""
+        """Raises BadJob for all that can be told without reading the input. `when` fills in `{date}`."""
         job.model_dump(mode="json")  # Shows its credentials to `redact`, which hides them from then on.
+        lineage = lineage or Targets.of(with_steady_store(job)).name_in_store
+        job = dated(job, when)
         targets = Targets.of(job)
         targets.refuse_overlap(job)
-        lineage = lineage or targets.name_in_store
         store = Store(targets.store, read_only=read_only)
         store.create()
         tags = Tags(store, lineage)

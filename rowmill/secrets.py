@@ -8,9 +8,7 @@ from urllib.parse import unquote
 from rowmill.errors import BadJob
 
 HIDDEN = "***"
-_SECRET_NAME = (
-    r"(?:[\w-]*[_-])?(?:key|apikey|secret|token|password|passwd|pass|sig|signature|credentials?|authorization)"
-)
+_SECRET_NAME = r"(?:[\w-]*[_-])?(?:key|apikey|secret|token|password|sig|signature|credentials?|authorization)"
 _USERINFO = re.compile(r"(?<=://)([^/?#\s]+)@")
 _QUERY = re.compile(rf"([?&]{_SECRET_NAME}=)([^&\s'\"]+)", re.IGNORECASE)
 _OPTION = re.compile(rf"{_SECRET_NAME}|aws_access_key_id|connection_string", re.IGNORECASE)

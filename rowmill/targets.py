@@ -56,10 +56,14 @@ class Targets:
 
     def refuse_overlap(self, job: Job) -> None:
         """The next run would otherwise read this one's output as input."""
-        for targets in (self, self.variant("sample"), self.variant("rejected")):
-            file = targets.output / f"part-00000-00000000.{self.format}" if self.is_folder else targets.output
+        outputs = [targets.output for targets in (self, self.variant("sample"), self.variant("rejected"))]
+        files = [output / f"part-00000-00000000.{self.format}" if self.is_folder else output for output in outputs]
+        files.append(self.store / "answers" / "model" / "0.parquet")
+        if job.payload_log != "off":
+            files.append(self.beside("payloads") / "0.jsonl")
+        for file in files:
             if datasets.would_read(job, file):
                 raise BadJob(
                     f"output: the input pattern would match {file}, and read it as input. "
-                    "Put the output somewhere else, or narrow the pattern."
+                    "Put the output and the store somewhere else, or narrow the pattern."
                 )

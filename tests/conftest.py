@@ -10,7 +10,8 @@ from support.loopback import SETTINGS
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPENAI_", "ROWMILL_VLLM"))]:
     del os.environ[name]
 HOME = tempfile.mkdtemp(prefix="rowmill-tests-")
-os.environ.update(SETTINGS, PREFECT_HOME=HOME)
+# Threads that spin while they wait make a model many times slower on a machine that also runs servers.
+os.environ.update(SETTINGS, PREFECT_HOME=HOME, OMP_WAIT_POLICY="PASSIVE")
 
 from rowmill import Job  # noqa: E402
 from support import vllm  # noqa: E402

@@ -22,6 +22,7 @@ _COMMANDS = {
     "tune": "rowmill.cli.tune:tune",
     "requests": "rowmill.cli.requests:requests",
     "infer": "rowmill.cli.infer:infer",
+    "workload": "rowmill.cli.workload:workload",
 }
 
 

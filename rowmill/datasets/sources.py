@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
 from urllib.parse import urlsplit
 
 from rowmill.datasets.readers import EXTENSIONS
@@ -102,9 +101,8 @@ def _resolve(job: Job) -> tuple[Location, list[str] | None]:
 
 
 def _kind(location: Location) -> str | None:
-    details = partial(location.fs.info, location.path)
     try:
-        return _local_kind(location) if location.is_local else str(location._retry("find", details)["type"])
+        return _local_kind(location) if location.is_local else str(location.info()["type"])
     except FileNotFoundError:
         return None
 

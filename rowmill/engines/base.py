@@ -1,10 +1,11 @@
 """What an engine is."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from rowmill.exchange import Answer, Model, Request
 from rowmill.job import Job
+from rowmill.store import Store
 
 
 class Engine(ABC):
@@ -26,6 +27,11 @@ class Engine(ABC):
     def __init__(self, job: Job, model: Model) -> None:
         self.job = job
         self.model = model
+
+    @classmethod
+    def look_up(cls, job: Job, store: Store) -> dict[str, Any]:
+        """What a mode must know of a server's model before it can make requests. Raises BadJob or EngineDown."""
+        return {}
 
     @abstractmethod
     async def __aenter__(self) -> Self: ...

@@ -16,9 +16,11 @@ from rowmill.store import Store
 def choose_engine(job: Job) -> str:
     if job.engine != "auto":
         return job.engine
+    if job.mode == "predict":
+        return "kserve"
     if job.url:
-        return "kserve" if job.mode == "predict" else "openai"
-    return "vllm" if find_vllm() else "transformers"
+        return "openai"
+    return "vllm" if job.mode == "raw" or find_vllm() else "transformers"
 
 
 def pin_model(job: Job, store: Store, *, move: bool = False) -> Model:
@@ -42,9 +44,8 @@ def pin_model(job: Job, store: Store, *, move: bool = False) -> Model:
         identity["servers"] = server_names(job.urls)
     paths = [urlsplit(url).path.rstrip("/") for url in job.urls]
     completions = any(path.endswith("/completions") and not path.endswith("/chat/completions") for path in paths)
-    return Model(
-        name, job.model, job.revision, chat=not completions if job.chat is None else job.chat, identity=identity
-    )
+    chat = not completions if job.chat is None else job.chat
+    return Model(name, job.model, job.revision, chat=chat, identity=identity, metadata=engine.look_up(job, store))
 
 
 def _loaded_model(job: Job, engine: str, options: dict[str, Any], store: Store, move: bool) -> Model:

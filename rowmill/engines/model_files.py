@@ -12,19 +12,26 @@ def model_file(model: Model, name: str) -> Path | None:
     if Path(str(model.name)).is_dir():
         path = Path(str(model.name), name)
         return path if path.is_file() else None
+    return hub_file(str(model.name), model.hub_revision, name)
+
+
+def hub_file(repository: str, revision: str | None, name: str, *, newest: bool = False) -> Path | None:
+    """The same for a hub model. With `newest`, the hub is asked where the revision points even if it is cached."""
     import huggingface_hub
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-    cached = huggingface_hub.try_to_load_from_cache(str(model.name), name, revision=model.hub_revision)
+    cached = None if newest else huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(huggingface_hub.hf_hub_download(str(model.name), name, revision=model.hub_revision))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
     except RemoteEntryNotFoundError:
         return None
-    except LocalEntryNotFoundError:
-        # Offline, the cache is the model. Otherwise, going on without the file could change the answers.
-        if huggingface_hub.is_offline_mode():
+    except LocalEntryNotFoundError as error:
+        # Offline, the cache is the model, and a mirror's 404 lacks the hub's own error code. In any other case, going
+        # on without the file could change the answers.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if huggingface_hub.is_offline_mode() or status == 404:
             return None
         raise
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rowmill.engines.model_files import hub_file
 from rowmill.errors import BadJob, EngineDown
 from rowmill.scratch import replacing
 
@@ -22,25 +23,15 @@ _SETTLED_SECONDS = 3
 
 def look_up(name: str, revision: str | None) -> dict[str, Any]:
     """The hub's commit for a revision, and whether it has a chat template. Offline, the local cache answers."""
-    from huggingface_hub import errors, hf_hub_download
-
-    def fetch(file: str, at: str | None) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file, revision=at))
-        except errors.LocalEntryNotFoundError:
-            if at == revision:
-                raise
-        except errors.EntryNotFoundError:
-            pass
-        return None
+    from huggingface_hub import errors
 
     try:
-        # The hub's cache names each snapshot's folder after its commit.
-        config = fetch("config.json", revision) or fetch("params.json", revision)
+        found = (hub_file(name, revision, file, newest=True) for file in ("config.json", "params.json"))
+        config = next(filter(None, found), None)
         if config is None:
-            raise BadJob(f"model: {name} has no config.json. Name a model in the transformers format.")
-        commit = config.parent.name
-        return {"commit": commit, "chat_template": _has_chat_template(lambda file: fetch(file, commit))}
+            raise BadJob(f"model: there is no config.json for {name} on the hub or in its cache. Check the name.")
+        commit = config.parent.name  # The hub's cache names each snapshot's folder after its commit.
+        return {"commit": commit, "chat_template": _has_chat_template(lambda file: hub_file(name, commit, file))}
     except errors.GatedRepoError as error:
         raise BadJob(f"model: {name} is gated. Ask for access on its page, and set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

@@ -1,67 +1,47 @@
 """The event loop that inference runs on."""
 
 import asyncio
-import signal
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
-from types import FrameType
 from typing import Any
 
 import uvloop
 
 from rowmill.infer.runner import first_cause
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A signal that the kernel hands to another thread does not end a wait on this one.
+_WAKE_SECONDS = 0.1
 
 
 def run_until_signal(work: Coroutine[Any, Any, None]) -> None:
-    """On Ctrl-C or SIGTERM, cancels the work, lets it clean up, and only then hands the signal to its usual handler.
+    """On Ctrl-C or SIGTERM, cancels the work and lets it clean up. A second signal does not wait.
 
-    That handler raises at an arbitrary line, where it could drop answers that have arrived. A second signal does not
-    wait. The loop has a thread of its own when this one already runs a loop, as in a notebook.
+    A signal's handler raises at an arbitrary line of the main thread, where it could drop answers that have arrived, so
+    the loop has a thread of its own. The handlers stay as they are: without its own, Prefect takes Cancel for a crash.
     """
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner, ThreadPoolExecutor(1) as thread:
-        loop, received = runner.get_loop(), []
-        task = loop.create_task(work, context=copy_context())
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        usual = {number: signal.getsignal(number) for number in _SIGNALS if on_main_thread}
-        usual = {number: handler for number, handler in usual.items() if handler not in (None, signal.SIG_IGN)}
+    loop, ended = uvloop.new_event_loop(), threading.Event()
+    task = loop.create_task(work, context=copy_context())
 
-        def restore() -> None:
-            for number, handler in usual.items():
-                signal.signal(number, handler)
+    def drive() -> None:
+        with suppress(BaseException), asyncio.Runner(loop_factory=lambda: loop):  # The task keeps its error.
+            loop.run_until_complete(task)
+        ended.set()
 
-        def cancel(number: int, frame: FrameType | None) -> None:
-            received.append(number)
-            restore()
-            loop.call_soon_threadsafe(task.cancel)
+    def wait() -> None:
+        while not ended.wait(_WAKE_SECONDS):
+            pass
 
-        for number in usual:
-            signal.signal(number, cancel)
-        try:
-            if _has_loop():
-                thread.submit(_finish, runner, task).result()
-            else:
-                loop.run_until_complete(task)
-        except BaseException as error:
-            if not received:
-                raise first_cause(error) from None
-        finally:
-            restore()
-    for number in received:
-        signal.raise_signal(number)
-
-
-def _finish(runner: asyncio.Runner, task: asyncio.Task[None]) -> None:
-    with runner:
-        runner.get_loop().run_until_complete(task)
-
-
-def _has_loop() -> bool:
+    threading.Thread(target=drive, name="rowmill-infer", daemon=True).start()
     try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
+        wait()
+    except BaseException:
+        with suppress(RuntimeError):  # The loop has just closed.
+            loop.call_soon_threadsafe(task.cancel)
+        wait()
+        raise
+    try:
+        task.result()
+    except BaseException as error:
+        raise first_cause(error) from None

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
-from rowmill.engines import create_engine
+from rowmill.engines import create_engine, engine_class
 from rowmill.errors import EngineDown
 from rowmill.exchange import Request
 from rowmill.infer.asker import Asker
@@ -59,29 +59,37 @@ class Runner:
             for task in tasks:
                 task.cancel()
             async with self._stack:
-                self._checkpoints.close(tidy=kind is None)
-                if self._payload_log:
-                    self._payload_log.close()
-                await asyncio.wait(tasks)
+                try:
+                    await asyncio.wait(tasks)
+                finally:
+                    self._checkpoints.close(tidy=kind is None)
+                    if self._payload_log:
+                        self._payload_log.close()
 
     async def probe(self, chunk: Chunk) -> None:
-        """Returns at the chunk's first answer, leaving the rest in flight. Raises EngineDown if there is none."""
-        verdict = asyncio.Event()
-        errors: list[str | None] = []
+        """Sends the chunk ahead of the others. If all of it fails, the run stops with EngineDown.
+
+        A server, which may bill for each request, gets no others until the first answer. An engine of Rowmill's own
+        would only stand idle meanwhile, so for that this returns as soon as the chunk is in flight.
+        """
+        answered = asyncio.Event()
+        errors: list[str] = []
 
         def note(error: str | None) -> None:
+            if error is None:
+                answered.set()
+                return
             errors.append(error)
-            if error is None or len(errors) == chunk.missing:
-                verdict.set()
+            if len(errors) == chunk.missing:
+                which = f"All of the first {len(errors)} requests" if len(errors) > 1 else "The only request"
+                raise EngineDown(
+                    f"{which} failed, so the run stops. The first error was: {errors[0]}\n"
+                    "Fix the job or the input. To go on regardless, set checks.max_failed_fraction to 1."
+                )
 
         self._probing = self._spawn(self._ask_all(chunk, note))
-        await self._unless_stopped(verdict.wait())
-        if None not in errors:
-            which = f"All of the first {len(errors)} requests" if len(errors) > 1 else "The only request"
-            raise EngineDown(
-                f"{which} failed, so the run stops. The first error was: {errors[0]}\n"
-                "Fix the job or the input. To go on regardless, set checks.max_failed_fraction to 1."
-            )
+        is_own = engine_class(self._run.model.engine).loads_weights
+        await self._unless_stopped(self.handed_over(chunk) if is_own else answered.wait())
 
     async def ask(self, chunk: Chunk) -> None:
         """Returns once each of the chunk's requests has a stored answer or a recorded failure."""
@@ -93,7 +101,7 @@ class Runner:
         await self._handed_over[chunk.name].wait()
 
     async def _ask_all(self, chunk: Chunk, note: Callable[[str | None], None] | None = None) -> None:
-        asker = await self._start()
+        asker = await self.start()
         queue = _Queue(chunk.requests(self._run), self._handed_over[chunk.name])
 
         async def lane(request: Request) -> None:
@@ -114,7 +122,8 @@ class Runner:
                     await asker.window.changed()
         await self._checkpoints.flush()
 
-    async def _start(self) -> Asker:
+    async def start(self) -> Asker:
+        """Starts the engine unless it runs. Asking does so by itself."""
         async with self._starting:
             if self._asker is None:
                 run, plan, began = self._run, self._plan, time.monotonic()

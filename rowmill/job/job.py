@@ -90,6 +90,8 @@ class Job(Section):
     """How the output is written."""
     formatter: str | None = None
     """table, request-response, openai-batch, or your own module:function from a row and its answer to a record."""
+    formatter_options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the formatter."""
     payload_log: Literal["off", "requests", "responses", "both"] = "off"
     """What to record of each request, as JSON Lines beside the output."""
 
@@ -114,7 +116,7 @@ class Job(Section):
     flush_every: int | None = Field(None, ge=1)
     """Also checkpoint after this many answers, not only every few seconds."""
     chunk_rows: int | None = Field(None, ge=1)
-    """Requests in each Prefect task. Default: 2000, or more to keep a run within 200 tasks."""
+    """Requests in each Prefect task. Default: 2000 (32 on a cluster), or more to keep to a few hundred tasks."""
     cluster: Cluster = Field(default_factory=Cluster)
     """A Ray cluster to spread the work over."""
     input_price: float | None = Field(None, ge=0)

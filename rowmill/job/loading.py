@@ -99,6 +99,8 @@ def _anchored(values: dict[str, Any], folder: str) -> dict[str, Any]:
     def suite(entry: Any) -> Any:
         if isinstance(entry, list):
             return [suite(inner) for inner in entry]
+        if isinstance(entry, dict) and "suite" in entry:
+            return entry | {"suite": suite(entry["suite"])}
         return anchor(entry) if isinstance(entry, str) and entry.endswith(_SUITE_SUFFIXES) else entry
 
     def change(section: Any, name: str, how: Any) -> None:

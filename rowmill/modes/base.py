@@ -22,6 +22,8 @@ class Draft(NamedTuple):
     """Requests go out by rank, lowest first, and then by body, which keeps shared prefixes together."""
     scope: str = ""
     """More that is part of this row's key, but is not sent. One line."""
+    sort_from: int = 0
+    """Where in the body the prompt starts. What stands before it does not count for the order."""
 
 
 class Mode(ABC):
@@ -48,6 +50,9 @@ class Mode(ABC):
         self.model = model
         self.schema = schema
         self.scratch = scratch
+
+    def read_ahead(self, rows: list[dict[str, Any]]) -> None:  # noqa: B027
+        """Told of the rows that `draft` gets next, so that it can read what they name all at once."""
 
     @abstractmethod
     def draft(self, row: dict[str, Any]) -> Draft | None:

@@ -51,6 +51,10 @@ class Generate(Mode):
         self.fields = [pa.field(job.output_column, pa.list_(one) if job.sampling.n > 1 else one)]
         self.witness = encode(self._body("Say OK."))
 
+    def read_ahead(self, rows: list[dict[str, Any]]) -> None:
+        if self._image_column:
+            self._images.read_ahead(row.get(self._image_column) for row in rows)
+
     def draft(self, row: dict[str, Any]) -> Draft | None:
         content = self._prompt.render(row)
         if self._image_column:

@@ -55,7 +55,20 @@ class Template:
         names = [name for name in names if not (items and name == "row")] + [item.arg.as_const() for item in items]
         self.names: list[str] = list(dict.fromkeys(names))
         """The columns that it reads."""
+        self._tree = tree
         self._format = None if items else _as_format_string(tree, self.names)
+
+    def outline(self) -> list[str | int]:
+        """Its fixed texts and its columns, as positions in `names`, in the order in which they are written."""
+        parts: list[str | int] = []
+        for node in self._tree.find_all((nodes.TemplateData, nodes.Name, nodes.Getitem)):
+            if isinstance(node, nodes.TemplateData):
+                parts.append(node.data)
+            elif isinstance(node, nodes.Getitem) and self._uses_row and _names_a_column(node):
+                parts.append(self.names.index(node.arg.as_const()))
+            elif isinstance(node, nodes.Name) and node.name in self.names:
+                parts.append(self.names.index(node.name))
+        return parts
 
     def render(self, values: list[Any]) -> str:
         """`values` go with `names`."""

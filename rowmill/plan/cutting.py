@@ -10,17 +10,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowmill.job import Job
 from rowmill.plan.chunk import COLUMNS, Chunk, write_chunk
 
 PROBE_SIZE = 8
-_SMALLEST_CHUNK = 2000
-_MOST_CHUNKS = 200
+# The smallest chunk, and the most chunks. A replica takes whole chunks, so a cluster needs enough to go round.
+_ON_ONE_MACHINE = (2000, 200)
+_ON_A_CLUSTER = (32, 400)
 
 
-def default_chunk_rows(requests: int) -> int:
+def default_chunk_rows(job: Job, requests: int) -> int:
     """Grows by doubling, so that a growing input keeps its chunk size for long."""
-    rows = _SMALLEST_CHUNK
-    while requests > rows * _MOST_CHUNKS:
+    rows, most = _ON_A_CLUSTER if job.cluster.address else _ON_ONE_MACHINE
+    while requests > rows * most:
         rows *= 2
     return rows
 

@@ -61,7 +61,9 @@ class Drafts:
         asked: list[tuple[object, ...]] = []
         skipped = []
         problems, at = batch.problems, bodies.tell()
-        for row, record in enumerate(batch.records(), batch.start):
+        records = batch.records()
+        mode.read_ahead([record for at, record in enumerate(records) if at not in problems] if problems else records)
+        for row, record in enumerate(records, batch.start):
             try:
                 if problems and row - batch.start in problems:
                     raise RowError(problems[row - batch.start])
@@ -75,9 +77,9 @@ class Drafts:
                 skipped.append((row, EMPTY))
                 self.empty += 1
                 continue
-            body, route, attachments, sampled, rank, _ = draft
+            body, route, attachments, sampled, rank, _, sort_from = draft
             size = bodies.write(body)
-            prefix = body if size <= _HEAD else _prefix(body)
+            prefix = body[sort_from:] if size <= _HEAD else _prefix(body[sort_from:])
             asked.append((row, key_of(job_digest, draft), sampled, rank, prefix, at, size, route, attachments))
             at += size
             self.any_sampled |= sampled

@@ -99,7 +99,7 @@ def make_plan(run: Run, snapshot: Snapshot) -> Plan:
     with sql.connect(run.scratch) as database:
         run.index.load(database, mode.max_tokens)
         requests = _Requests(run, mode, drafts)
-        chunk_rows = run.job.chunk_rows or cutting.default_chunk_rows(drafts.count)
+        chunk_rows = run.job.chunk_rows or cutting.default_chunk_rows(run.job, drafts.count)
         chunks = cutting.cut(requests.ordered(database), chunk_rows, folder, str(mode.max_tokens).encode())
     (folder / "drafts.parquet").unlink()
     probe = None

@@ -1,6 +1,7 @@
 import asyncio
 import hashlib
 import json
+from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -58,7 +59,7 @@ def test_requests_that_share_a_prefix_go_out_together(run, server, preamble):
     rows = [{"text": f"{preamble}{f'passage {n % 5} ' * 30} question {n}"} for n in range(40)]
     run(rows, concurrency=1, checks={"max_failed_fraction": 1})
     passages = [prompt.removeprefix(preamble)[:9] for prompt in server.prompts]
-    assert sum(one != other for one, other in zip(passages, passages[1:], strict=False)) == 4
+    assert sum(one != other for one, other in pairwise(passages)) == 4
 
 
 def test_a_slow_row_holds_up_no_later_chunk(run, server):
@@ -103,7 +104,7 @@ def test_output_over_the_failure_budget_is_kept_aside_and_the_old_one_stays(run,
 
 def test_a_job_whose_first_requests_all_fail_stops_there(run, server):
     server.fault = lambda body: error(400, "unknown parameter top_k")
-    with pytest.raises(RowmillError, match="first 8 requests failed.*unknown parameter top_k"):
+    with pytest.raises(RowmillError, match=r"first 8 requests failed.*unknown parameter top_k"):
         run(reviews(500))
     assert len(server.bodies) == 8
 

@@ -1,0 +1,74 @@
+"""Time and memory as the dataset grows: the real command on JSON Lines rows of 200 bytes, with checks on both sides.
+
+Memory is the highest sum, sampled ten times a second, of the resident sizes of Rowmill and all that it starts.
+The stage rate is rows over the manifest's time in ingest, plan, merge and publish together. Every output row is checked.
+"""
+
+import json
+import subprocess
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import harness
+import orjson
+import psutil
+from instant_server import MODEL, InstantServer, instant_server
+
+STAGES = ("ingest", "plan", "merge", "publish")
+WORDS = "the quick brown fox jumps over a lazy dog and then runs far away into some dark green wood".split()  # noqa: SIM905
+
+
+def label(row: int, rows: int) -> str:
+    """Distinct, and in no order, so that the plan and the merge have real sorting to do."""
+    return f"row-{row * 1_000_003 % rows}"
+
+
+def write_input(path: Path, rows: int) -> Path:
+    fillers = [" ".join(WORDS[(start + step * 7) % len(WORDS)] for step in range(60)) for start in range(len(WORDS))]
+    with path.open("w") as file:
+        for row in range(rows):
+            file.write(f'{{"id":{row},"text":"{label(row, rows)} {fillers[row % len(WORDS)]}'[:197] + '"}\n')
+    return path
+
+
+def measure(source: Path, rows: int, server: InstantServer, folder: Path) -> harness.Sample:
+    job = {"input": source, "output": "out.jsonl", "url": server.url, "model": MODEL, "prompt": "Review: {{ text }}"}
+    (folder / "job.yaml").write_text(json.dumps(job | {"checks": harness.usual_checks("id")}, default=str))
+    began, peak = time.monotonic(), 0
+    with psutil.Popen([harness.ROWMILL, "run", folder / "job.yaml"], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
+            time.sleep(0.1)
+    whole = time.monotonic() - began
+    harness.check(process.returncode == 0, f"rowmill ended with code {process.returncode}")
+    harness.check(server.traffic().requests == rows, "the server got another number of requests than there are rows")
+    with (folder / "out.jsonl").open("rb") as output:
+        for row, line in zip(range(rows), output, strict=True):
+            harness.check(orjson.loads(line)["output"] == label(row, rows), "an answer is on the wrong row")
+    timings = json.loads((folder / "out.jsonl.manifest.json").read_text())["timings"]
+    return {
+        "peak memory, MB": peak / 1e6,
+        "stage rows/s": rows / sum(timings[stage] for stage in STAGES),
+        **{f"{stage}, s": timings[stage] for stage in (*STAGES, "infer")},
+        "checks, s": timings["check_input"] + timings["check_output"],
+        harness.WHOLE: whole,
+    }
+
+
+def main() -> None:
+    parser = harness.arguments(__doc__, rounds=1)
+    parser.add_argument("--rows", type=harness.positive, nargs="+", default=[1_000_000, 10_000_000])
+    args = parser.parse_args()
+    harness.print_setting(harness.versions("duckdb", "pyarrow"))
+    with harness.workspace() as folder, instant_server() as server:
+        sources = {rows: write_input(folder / f"{rows}.jsonl", rows) for rows in args.rows}
+        contenders = {f"{rows:,} rows": partial(measure, source, rows, server) for rows, source in sources.items()}
+        results = harness.alternate(contenders, args.rounds)
+    harness.print_table("Rows of 200 bytes", results, {"time, against the first": harness.WHOLE})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""`rowmill check`."""
+
+import click
+
+from rowmill.cli.console import Console, log_options
+from rowmill.cli.jobflags import JobCommand
+from rowmill.job import Job
+
+
+@click.command(cls=JobCommand)
+@click.option("--limit", type=click.IntRange(1), help="Look at only the first N rows.")
+@click.option("--show", type=click.IntRange(0), default=3, help="How many rendered prompts to show (3).")
+@log_options
+def check(job: Job, limit: int | None, show: int, log_file: str | None, debug: bool) -> None:
+    """Check a job and its input, and say what a run would ask.
+
+    Needs no model and no Prefect server, and writes nothing. Exit codes: 0 ready, 2 bad job, 3 input refused.
+    """
+    Console(log_file, debug)
+    from rowmill.validation.preview import preview
+
+    for line in preview(job, limit=limit, show=show):
+        click.echo(line)

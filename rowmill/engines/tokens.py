@@ -1,0 +1,88 @@
+"""Counts prompt tokens with a model's tokenizer alone: no weights, and no torch."""
+
+import logging
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from rowmill.engines.model_files import model_file, model_json
+from rowmill.exchange import Model
+from rowmill.job import Job
+
+log = logging.getLogger(__name__)
+
+_TOKENS_PER_MESSAGE = 4
+_LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
+
+
+class Counter:
+    """An estimate: images are not counted, and a chat template that needs transformers is approximated."""
+
+    def __init__(self, job: Job, model: Model, tokenizer: Path) -> None:
+        from tokenizers import Tokenizer
+
+        self._tokenizer = Tokenizer.from_file(str(tokenizer))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        settings, config = model_json(model, "tokenizer_config.json"), model_json(model, "config.json")
+        template_file = model_file(model, "chat_template.jinja")
+        source = template_file.read_text() if template_file else settings.get("chat_template")
+        self._template = _compiled(source) if isinstance(source, str) else None
+        self._special = {name: token for name, token in settings.items() if name.endswith("_token")}
+        self._special = {name: t.get("content") if isinstance(t, dict) else t for name, t in self._special.items()}
+
+        lengths = [(config.get("text_config") or config).get(name) for name in _LENGTH_FIELDS]
+        if job.mode == "embed":
+            lengths.insert(0, model_json(model, "sentence_bert_config.json").get("max_seq_length"))
+        lengths.insert(0, job.engine_options.get("max_model_len"))
+        self.context: int | None = next((length for length in lengths if type(length) is int and length > 0), None)
+
+    @classmethod
+    def find(cls, job: Job, model: Model) -> "Counter | None":
+        """A server's name for a model is tried as a hub name, if it looks like one."""
+        if job.mode not in ("generate", "classify", "embed") or "/" not in (model.name or ""):
+            return None
+        if job.url:  # Its `revision` is the user's own word, and means nothing to the hub.
+            model = replace(model, revision=None)
+        try:
+            tokenizer = model_file(model, "tokenizer.json")
+            return cls(job, model, tokenizer) if tokenizer else None
+        except (OSError, ValueError) as error:
+            log.debug("No tokenizer for %s: %s", model.name, error)
+            return None
+
+    def count(self, bodies: list[dict[str, Any]]) -> list[int]:
+        prompts = [self._chat(body["messages"]) if "messages" in body else next(iter(body.values())) for body in bodies]
+        texts = [prompt if isinstance(prompt, str) else "" for prompt in prompts]
+        added = self._tokenizer.num_special_tokens_to_add(False)
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [
+            len(prompt) if isinstance(prompt, list) else len(encoding) + ("messages" not in body) * added
+            for body, prompt, encoding in zip(bodies, prompts, encodings, strict=True)
+        ]
+
+    def _chat(self, messages: list[dict[str, Any]]) -> str:
+        messages = [message | {"content": text_of(message)} for message in messages]
+        if self._template:
+            try:
+                return self._template.render(messages=messages, add_generation_prompt=True, **self._special)
+            except (jinja2.TemplateError, TypeError, ValueError):
+                pass
+        return "".join(" x" * _TOKENS_PER_MESSAGE + message["content"] for message in messages)
+
+
+def text_of(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else str(content)
+
+
+def _compiled(source: str) -> jinja2.Template | None:
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    try:
+        return jinja.from_string(source, {"strftime_now": datetime.now().strftime})
+    except jinja2.TemplateError:
+        return None

@@ -1,0 +1,132 @@
+"""Shows what a store holds, and removes the answers that no output uses."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowmill import sql
+from rowmill.store.claims import claims
+from rowmill.store.folding import fold, rewrite
+from rowmill.store.shelf import Damaged, Shelf
+from rowmill.store.store import Store
+
+_DAY = 86_400_000_000
+_ANSWERS = pa.schema(
+    {"file": pa.int64(), "position": pa.int64(), "bytes": pa.float64(), "key": pa.binary(), "written": pa.int64()}
+)
+
+
+@dataclass
+class Contents:
+    """Of one shelf. Times are microseconds since 1970."""
+
+    shelf: Shelf
+    files: int = 0
+    bytes: int = 0
+    answers: int = 0
+    unused: int = 0
+    outputs: int = 0
+    newest: int | None = None
+    damaged: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Pruned:
+    answers: int
+    bytes: int
+    """An estimate, from each file's mean size of an answer."""
+    damaged: int
+    bytes_left: int
+
+
+class Survey:
+    """One reading of a whole store. With `forget_after`, outputs that have not run for so many days protect nothing."""
+
+    def __init__(self, store: Store, scratch: Path, forget_after: float | None = None) -> None:
+        self._now = time.time_ns() // 1000
+        self._scratch = scratch
+        self._forget_before = 0 if forget_after is None else self._now - forget_after * _DAY
+        self._database: duckdb.DuckDBPyConnection = sql.connect(scratch)
+        self._database.execute("CREATE TABLE unused (file BIGINT, position BIGINT, written BIGINT, bytes DOUBLE)")
+        self._files: list[tuple[Shelf, str]] = []
+        self.contents = [self._read(shelf) for shelf in store.shelves()]
+
+    def prune(self, older_than: float, max_bytes: int | None, *, dry_run: bool) -> Pruned:
+        """Drops unused answers past an age in days, and then younger ones, oldest first, until the store fits."""
+        total = sum(contents.bytes for contents in self.contents)
+        self._database.execute(
+            """
+            CREATE OR REPLACE TABLE doomed AS SELECT * FROM unused
+            QUALIFY written <= $before OR sum(bytes) OVER (ORDER BY written, file, position) - bytes < $excess
+            """,
+            {"before": self._now - older_than * _DAY, "excess": 0 if max_bytes is None else total - max_bytes},
+        )
+        by_file = self._database.sql("SELECT file, count(*), sum(bytes) FROM doomed GROUP BY file").fetchall()
+        freed = round(sum(size for _, _, size in by_file))
+        damaged = sum(len(contents.damaged) for contents in self.contents)
+        left = total - freed
+        if not dry_run:
+            for number, _, _ in by_file:
+                self._drop_from(number)
+            left = sum(sum(self._tidy(contents).values()) for contents in self.contents)
+        return Pruned(sum(count for _, count, _ in by_file), freed, damaged, left)
+
+    def _drop_from(self, number: int) -> None:
+        shelf, name = self._files[number]
+        doomed = self._database.sql("SELECT position FROM doomed WHERE file = ?", params=[number]).fetchnumpy()
+        rewrite(shelf, [name], keep=lambda answers: ~np.isin(np.arange(len(answers)), doomed["position"]))
+
+    def _tidy(self, contents: Contents) -> dict[str, int]:
+        for name in contents.damaged:
+            (contents.shelf.folder / name).delete()
+        for file, made in claims(contents.shelf):
+            if made < self._forget_before:
+                file.delete()
+        return fold(contents.shelf)
+
+    def _read(self, shelf: Shelf) -> Contents:
+        contents, answers, used = Contents(shelf), self._scratch / "answers.parquet", self._scratch / "used.parquet"
+        with pq.ParquetWriter(answers, _ANSWERS) as writer:
+            for name, size in shelf.files().items():
+                try:
+                    table = shelf.read(name).read(["key", "written"])
+                except FileNotFoundError:
+                    continue
+                except Damaged:
+                    contents.damaged.append(name)
+                    continue
+                count = len(table)
+                numbers = [np.full(count, len(self._files)), np.arange(count), np.full(count, size / count)]
+                writer.write_table(pa.table([*numbers, *table.columns], schema=_ANSWERS))
+                self._files.append((shelf, name))
+                contents.files, contents.bytes = contents.files + 1, contents.bytes + size
+        # After the answers: a run claims its keys before it asks, so every answer seen has its claim by now.
+        contents.outputs = self._copy_claims(shelf, used)
+        paths = {"answers": sql.literal_path(answers)}
+        contents.answers, contents.newest = self._database.sql(
+            "SELECT count(*), max(written) FROM read_parquet($answers)", params=paths
+        ).fetchall()[0]
+        (contents.unused,) = self._database.execute(
+            """
+            INSERT INTO unused SELECT file, position, written, bytes
+            FROM read_parquet($answers) AS answers ANTI JOIN read_parquet($used) AS used USING (key)
+            """,
+            paths | {"used": sql.literal_path(used)},
+        ).fetchall()[0]
+        return contents
+
+    def _copy_claims(self, shelf: Shelf, target: Path) -> int:
+        owners = set()
+        with pq.ParquetWriter(target, pa.schema({"key": pa.binary()})) as writer:
+            for file, made in claims(shelf):
+                if made >= self._forget_before:
+                    owners.add(file.name.partition("-")[0])
+                    with file.open() as source:
+                        for batch in pq.ParquetFile(source).iter_batches(columns=["key"]):
+                            writer.write_batch(batch)
+        return len(owners)

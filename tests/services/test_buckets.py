@@ -1,0 +1,83 @@
+"""Input, store and output on object stores."""
+
+import json
+import uuid
+
+import pytest
+
+from rowmill import RowmillError
+from support.buckets import SECRET, gcs_bucket, s3_bucket
+from support.commands import invoke
+from support.rows import reviews
+from support.soak import soak
+
+pytestmark = pytest.mark.services
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with s3_bucket(tmp_path_factory.mktemp("s3")) as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="module")
+def gcs():
+    with gcs_bucket() as bucket:
+        yield bucket
+
+
+def put_rows(bucket, url, rows):
+    bucket.fs.pipe_file(url, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+@pytest.mark.parametrize("kind", ["s3", "gcs"])
+def test_a_job_on_a_bucket_pays_only_for_what_changed(request, run, server, kind):
+    bucket = request.getfixturevalue(kind)
+    root, rows = f"{bucket.url}/{uuid.uuid4().hex}", reviews(40)
+    job = {"input": f"{root}/in/*.jsonl", "output": f"{root}/out [1].jsonl", "storage_options": bucket.storage_options}
+    put_rows(bucket, f"{root}/in/a.jsonl", rows[:20])
+    put_rows(bucket, f"{root}/in/b.jsonl", rows[20:])
+    assert run(**job, flush_every=2, concurrency=2)["rows"]["inferred"] == 40
+    assert len([name for name in bucket.fs.find(f"{root}/.rowmill/answers") if "claims" not in name]) < 8
+
+    rows[3]["text"] = "a longer text than before"
+    put_rows(bucket, f"{root}/in/a.jsonl", rows[:20])
+    run(**job)
+    assert server.prompts == [rows[3]["text"]]
+    published = bucket.fs.cat_file(f"{root}/out [1].jsonl").splitlines()
+    assert [json.loads(line)["output"] for line in published] == [f"echo {row['text']}" for row in rows]
+
+    for part_rows, parts in ((10, 4), (30, 2)):
+        run(**job | {"output": f"{root}/parts/"}, output_options={"format": "parquet", "part_rows": part_rows})
+        assert (len(bucket.fs.glob(f"{root}/parts/part-*")), server.bodies) == (parts, [])
+    assert run(**job | {"input": f"{root}/parts"}, output_column="again")["rows"]["reused"] == 40
+    assert not any(SECRET.encode() in bucket.fs.cat_file(name) for name in bucket.fs.find(root))
+
+
+def test_secrets_in_storage_options_can_be_named_and_a_store_on_a_bucket_can_be_pruned(s3, run, monkeypatch):
+    monkeypatch.setenv("BUCKET_SECRET", SECRET)
+    fields = {"store": f"{s3.url}/pruned", "storage_options": s3.storage_options | {"secret": "env:BUCKET_SECRET"}}
+    run(**fields)
+    run(reviews(5), **fields)
+    (run.folder / "job.yaml").write_text(json.dumps(run.job(**fields).model_dump()))
+    assert "Removed 15 answers" in invoke("store", "prune", run.folder / "job.yaml", "--older-than", 0).stdout
+
+
+@pytest.mark.parametrize(
+    ("store", "options", "words"),
+    [
+        ("s3://rowmill/store", {"secret": "not-the-secret"}, "cannot read"),
+        ("s3://rowmill/store", {"anon": True}, "cannot"),
+    ],
+)
+def test_a_store_that_refuses_access_stops_the_run_before_any_request(s3, run, server, store, options, words):
+    with pytest.raises(RowmillError, match=words):
+        run(store=store, storage_options=s3.storage_options | options)
+    assert server.bodies == []
+
+
+@pytest.mark.parametrize("where", ["local", "s3"])
+def test_a_short_soak(request, prefect_api, tmp_path, where):
+    result = soak(tmp_path, kills=8, bucket=request.getfixturevalue("s3") if where == "s3" else None)
+    assert (result.kills, result.faults) == (8, {})
+    assert result.published >= 2
