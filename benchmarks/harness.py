@@ -76,6 +76,8 @@ class Finished(NamedTuple):
     began: float
     """By time.monotonic(), which all of a machine's processes share."""
     ended: float
+    said: list[tuple[float, str]]
+    """The lines of its standard error, each with its time.time()."""
 
     @property
     def seconds(self) -> float:
@@ -85,15 +87,16 @@ class Finished(NamedTuple):
 def run(command: Sequence[Any], env: Mapping[str, str] | None = None, cwd: Path | None = None) -> Finished:
     """Times a whole process. One that fails ends the benchmark."""
     words = list(map(str, command))
-    with tempfile.TemporaryFile("w+", errors="replace") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
-        began = time.monotonic()
-        code = subprocess.call(words, stdout=out, stderr=err, env={**os.environ, **(env or {})}, cwd=cwd)
+    env, began = {**os.environ, **(env or {})}, time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as out:
+        with subprocess.Popen(words, stdout=out, stderr=subprocess.PIPE, env=env, cwd=cwd) as process:
+            said = [(time.time(), line.decode(errors="replace")) for line in process.stderr or ()]
         ended = time.monotonic()
         out.seek(0)
-        err.seek(0)
-        if code:
-            sys.exit(f"{out.read()[-2000:]}{err.read()[-4000:]}\n{' '.join(words)} ended with code {code}.")
-        return Finished(out.read(), began, ended)
+        if process.returncode:
+            errors = "".join(line for _, line in said)
+            sys.exit(f"{out.read()[-2000:]}{errors[-4000:]}\n{' '.join(words)} ended with code {process.returncode}.")
+        return Finished(out.read(), began, ended, said)
 
 
 class RowmillRun(NamedTuple):
@@ -102,9 +105,13 @@ class RowmillRun(NamedTuple):
 
     @property
     def steady(self) -> float:
-        """Seconds from the engine being ready until the last answer is stored and the engine has stopped."""
-        timings = self.manifest["timings"]
-        return timings["infer"] - timings["engine_start"]
+        """Seconds from a model that Rowmill loads being ready until the last answer is in the store.
+
+        The manifest's `infer` would also hold the engine's shutdown, which is not in the peers' steady state.
+        """
+        ready = [at for at, line in self.process.said if line.startswith("The model is ready")]
+        check(len(ready) == 1, "Rowmill did not say once that the model is ready")
+        return max(file.stat().st_mtime for file in Path(self.manifest["store"]["path"]).rglob("*.parquet")) - ready[0]
 
 
 def rowmill(folder: Path, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> RowmillRun:

@@ -75,7 +75,7 @@ def _take_traffic() -> bytes:
 
 class _Connection(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
-        self._write, self._pending = transport.write, b""
+        self._transport, self._pending = transport, b""
 
     def data_received(self, data: bytes) -> None:
         data = self._pending + data
@@ -91,7 +91,10 @@ class _Connection(asyncio.Protocol):
                 body = _COMPLETION % b"ok"
             else:
                 body = _take_traffic() if data.startswith(b"GET /v1/traffic ") else _MODELS
-            self._write(_REPLY % (len(body), body))
+            self._transport.write(_REPLY % (len(body), body))
+            if data.find(b"Connection: close", 0, head) >= 0:
+                self._transport.close()
+                return
             data = data[end:]
         self._pending = data
 
