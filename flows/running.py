@@ -11,14 +11,14 @@ from typing import Any
 from prefect.blocks.system import Secret
 from prefect.context import FlowRunContext
 
-from rowmill import secrets, validation
+from rowmill import cluster, secrets, validation
 from rowmill.errors import BadJob
 from rowmill.flows import ending, scheduling
 from rowmill.flows.logs import logging_to_prefect
 from rowmill.flows.run_page import RunPage
 from rowmill.infer import watching
 from rowmill.job import Job
-from rowmill.job.dates import dated, has_date, with_steady_store
+from rowmill.job.dates import has_date
 from rowmill.output.record import Record
 from rowmill.run import Run
 from rowmill.scratch import scratch_folder
@@ -60,16 +60,14 @@ def _prepare(
     context: FlowRunContext, job: Job, scratch: Path, fresh: bool, day: date | None, options: dict[str, Any]
 ) -> Run:
     _load_secret_blocks(job)
-    lineage = None
-    if has_date(job):
-        undated, job = with_steady_store(job), dated(job, scheduling.scheduled_time(context, day))
-        lineage = Targets.of(undated).name_in_store
-    elif day:
+    when = scheduling.scheduled_time(context, day) if has_date(job) else None
+    if day and not when:
         raise BadJob("date: neither input nor output has {date} in it. Put it in, or leave date empty.")
     fresh = fresh and not scheduling.fresh_has_begun(context)
-    run = Run.prepare(job, scratch, fresh=fresh, lineage=lineage, **options)
+    run = Run.prepare(job, scratch, fresh=fresh, when=when, **options)
     if fresh:
         scheduling.note_fresh_begun(context)
+    cluster.check_job(run)
     return run
 
 

@@ -5,15 +5,13 @@ from dataclasses import asdict
 
 from rowmill import datasets, validation
 from rowmill.datasets import Snapshot
-from rowmill.errors import InputRefused
 from rowmill.modes.prompt import wanted_columns
-from rowmill.output.columns import output_schema
-from rowmill.output.formatters import load_formatter
 from rowmill.output.record import Record
 from rowmill.plan import Plan, make_plan
 from rowmill.run import Run
 from rowmill.secrets import redact
 from rowmill.tasks.stage import stage
+from rowmill.validation.admission import judge_input, refuse_unless_passed
 
 log = logging.getLogger(__name__)
 
@@ -27,16 +25,9 @@ def ingest(run: Run) -> Snapshot:
 
 @stage
 def check_input(run: Run, snapshot: Snapshot) -> Snapshot:
-    mode = run.mode(snapshot.schema)
-    load_formatter(mode)
-    validation.validate_checks(run.job, output_schema(run.job, mode))
-    verdict, snapshot = validation.check_input(run.job, snapshot)
+    verdict, snapshot = judge_input(run, snapshot)
     record_verdict(run, "input", verdict)
-    if not verdict.passed:
-        raise InputRefused(
-            f"{redact(run.job.input)} breaks its checks, so no model was loaded.\n{verdict.describe()}\n"
-            "Fix the input, or set checks.on_invalid to mark to fail only the rows that break a check."
-        )
+    refuse_unless_passed(run, verdict)
     return snapshot
 
 

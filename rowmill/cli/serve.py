@@ -1,5 +1,6 @@
 """`rowmill serve`."""
 
+import logging
 import os
 from contextlib import ExitStack
 from datetime import timedelta
@@ -79,6 +80,8 @@ def serve(
         ui = str(get_current_settings().ui_url or get_current_settings().api.url).removesuffix("/api")
         when = " and ".join([*(f"at {one} ({timezone})" for one in cron), *([f"every {interval} s"] * bool(interval))])
         click.echo(f"Serving {file} as {name}, {when or 'with no schedule'}. Its runs are at {ui}", err=True)
+        # Prefect would say so every few seconds, for as long as a run waits for the one before it.
+        logging.getLogger("prefect.runner").addFilter(lambda record: "(at capacity)" not in record.getMessage())
         infer_job_file.serve(
             name=name,
             description=f"Runs `{file}`, for as long as `rowmill serve` does.",

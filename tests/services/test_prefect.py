@@ -57,6 +57,48 @@ def press(page, api, run, action):
         ).last.click()
 
 
+class Appending:
+    """Holds the first run's answers until a second run is due, and appends to the input meanwhile."""
+
+    def __init__(self, folder, server):
+        self.folder, self.server, self.released = folder, server, threading.Event()
+        write_rows(folder / "in.jsonl", reviews(10))
+        self.job = write_job(folder, url=server.url, output="out/{date:%Y-%m-%d/%H%M%S}/labels.jsonl")
+        server.fault = self._hold
+
+    async def _hold(self, body):
+        while not self.released.is_set():
+            await asyncio.sleep(0.05)
+
+    def check(self, api, deployment, zone, second_is_waiting):
+        poll(lambda: self.server.prompts)
+        write_rows(self.folder / "in.jsonl", reviews(13))
+        poll(second_is_waiting)
+        self.released.set()
+        runs = poll(lambda: len(runs := api.runs_of(deployment, "Completed")) > 1 and runs[:2])
+        assert sorted(self.server.prompts[:10]) == [f"review {number}" for number in range(10)]
+        assert sorted(self.server.prompts[10:]) == ["review 10", "review 11", "review 12"]
+        assert all(run["auto_scheduled"] for run in runs)
+        assert all(first["end_time"] <= second["start_time"] for first, second in pairwise(runs))
+        for run, rows in zip(runs, (10, 13), strict=True):
+            due = datetime.fromisoformat(run["expected_start_time"]).astimezone(ZoneInfo(zone))
+            assert len(read_rows(self.folder / f"out/{due:%Y-%m-%d/%H%M%S}/labels.jsonl")) == rows
+
+
+def test_serve_schedules_a_job_file_with_no_server_and_no_work_pool(server, tmp_path):
+    port, appending = free_port(), Appending(tmp_path, server)
+    command = [sys.executable, "-m", "rowmill", "serve", appending.job, "--name=labels", f"--port={port}"]
+    command += ["--cron=* * * * * */15", "--timezone=America/Lima", "--max-tokens=9"]
+    env = {"PREFECT_HOME": str(tmp_path / "home"), "PREFECT_API_URL": None, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    api = Api(f"http://127.0.0.1:{port}/api")
+    with in_background(command, tmp_path / "log", "Serving", env) as process:
+        (deployment,) = poll(lambda: api("POST", "/deployments/filter", {}))
+        appending.check(api, deployment["id"], "America/Lima", lambda: api.runs_of(deployment["id"], "Late"))
+    assert {body["max_tokens"] for body in server.bodies} == {9}
+    assert process.returncode == 0, (tmp_path / "log").read_text()
+    assert not responds(f"{api.url}/health")
+
+
 def test_a_person_fills_in_the_form_and_sees_the_run_complete_with_its_artifacts(api, page, server, tmp_path):
     key = "sk-from-a-block-0123456789"
     kind = api("GET", "/block_types/slug/secret")["id"]
@@ -151,34 +193,7 @@ def test_cancel_stops_the_engine_and_retry_resumes_even_a_fresh_run(api, page, t
     assert vllm.prompts == texts[:31] + texts[30:]
     assert [row["output"] for row in read_rows(tmp_path / "out.jsonl")] == [f"echo {text}" for text in texts]
     assert len(vllm.starts) == 2 and not vllm.living()
-
-
-class Appending:
-    """Holds the first run's answers until a second run is due, and appends to the input meanwhile."""
-
-    def __init__(self, folder, server):
-        self.folder, self.server, self.released = folder, server, threading.Event()
-        write_rows(folder / "in.jsonl", reviews(10))
-        self.job = write_job(folder, url=server.url, output="out/{date:%Y-%m-%d/%H%M%S}/labels.jsonl")
-        server.fault = self._hold
-
-    async def _hold(self, body):
-        while not self.released.is_set():
-            await asyncio.sleep(0.05)
-
-    def check(self, api, deployment, zone, second_is_waiting):
-        poll(lambda: self.server.prompts)
-        write_rows(self.folder / "in.jsonl", reviews(13))
-        poll(second_is_waiting)
-        self.released.set()
-        runs = poll(lambda: len(runs := api.runs_of(deployment, "Completed")) > 1 and runs[:2])
-        assert sorted(self.server.prompts[:10]) == [f"review {number}" for number in range(10)]
-        assert sorted(self.server.prompts[10:]) == ["review 10", "review 11", "review 12"]
-        assert all(run["auto_scheduled"] for run in runs)
-        assert all(first["end_time"] <= second["start_time"] for first, second in pairwise(runs))
-        for run, rows in zip(runs, (10, 13), strict=True):
-            due = datetime.fromisoformat(run["expected_start_time"]).astimezone(ZoneInfo(zone))
-            assert len(read_rows(self.folder / f"out/{due:%Y-%m-%d/%H%M%S}/labels.jsonl")) == rows
+    assert "CRASHED" not in [state["type"] for state in api("GET", f"/flow_run_states/?flow_run_id={run}")]
 
 
 def test_a_schedule_fires_twice_without_overlap_and_asks_only_for_the_appended_rows(api, server, tmp_path):
@@ -189,17 +204,3 @@ def test_a_schedule_fires_twice_without_overlap_and_asks_only_for_the_appended_r
         appending.check(api, nightly, "Asia/Tokyo", lambda: api.runs_of(nightly, "AwaitingConcurrencySlot"))
     finally:
         api("DELETE", f"/deployments/{nightly}/schedules/{made['id']}")
-
-
-def test_serve_schedules_a_job_file_with_no_server_and_no_work_pool(server, tmp_path):
-    port, appending = free_port(), Appending(tmp_path, server)
-    command = [sys.executable, "-m", "rowmill", "serve", appending.job, "--name=labels", f"--port={port}"]
-    command += ["--cron=* * * * * */15", "--timezone=America/Lima", "--max-tokens=9"]
-    env = {"PREFECT_HOME": str(tmp_path / "home"), "PREFECT_API_URL": None, "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
-    api = Api(f"http://127.0.0.1:{port}/api")
-    with in_background(command, tmp_path / "log", "Serving", env) as process:
-        (deployment,) = poll(lambda: api("POST", "/deployments/filter", {}))
-        appending.check(api, deployment["id"], "America/Lima", lambda: api.runs_of(deployment["id"], "Late"))
-    assert {body["max_tokens"] for body in server.bodies} == {9}
-    assert process.returncode == 0, (tmp_path / "log").read_text()
-    assert not responds(f"{api.url}/health")
