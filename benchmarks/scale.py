@@ -1,7 +1,7 @@
 """Time and memory as the dataset grows: the real command on JSON Lines rows of 200 bytes, with checks on both sides.
 
 Memory is the highest sum, sampled ten times a second, of the resident sizes of Rowmill and all that it starts.
-The stage rate is rows over the manifest's time in ingest, plan, merge and publish together. Every output row is checked.
+The stage rate is rows over the manifest's time in ingest, plan, merge and publish. Every output row is checked.
 """
 
 import json

@@ -46,7 +46,8 @@ class Location:
         try:
             # The listing cache hides other processes' writes.
             cache = {} if protocol.startswith("http") else {"use_listings_cache": False}
-            return cls(*fsspec.url_to_fs(url, **secrets.reveal(options) | cache))
+            fs, path = fsspec.url_to_fs(url, **secrets.reveal(options) | cache)
+            return cls(fs, path.rstrip("/"))  # gcsfs keeps a folder's last slash, and s3fs does not.
         except ImportError as error:
             if protocol in _EXTRAS:
                 raise missing_extra(f"{protocol}://", _EXTRAS[protocol]) from error

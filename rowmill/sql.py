@@ -9,6 +9,9 @@ _MEMORY_LIMIT = "768MB"
 # Each thread needs its own buffers, so many of them would not fit under the limit.
 _MOST_THREADS = 4
 
+PLAIN_PARQUET = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+"""For pyarrow, when it writes a scratch file that DuckDB reads once."""
+
 
 def connect(scratch: Path) -> duckdb.DuckDBPyConnection:
     """An in-memory database that spills into `scratch`. Pass paths and values as parameters, never in the text."""

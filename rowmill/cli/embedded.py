@@ -5,6 +5,7 @@ Run as a module, this file is that server.
 """
 
 import fcntl
+import gc
 import http.client
 import logging
 import os
@@ -113,6 +114,7 @@ def _let_history_catch_up() -> None:
 
 
 def _serve(descriptor: int, home: Path) -> None:
+    gc.set_threshold(50_000, 20, 20)
     import uvicorn
     from prefect.server.api.server import create_app
 

@@ -1,5 +1,6 @@
 """`rowmill run`."""
 
+import gc
 import json
 import logging
 from typing import Any
@@ -33,6 +34,8 @@ def run_job(job: Job, console: Console, **options: Any) -> dict[str, Any]:
     """Runs the flow with a progress bar and a summary. `options` are the flow's other parameters."""
     from rowmill.cli.embedded import prefect_api
 
+    # Imports and batches of rows make millions of objects, none of them garbage, and each collection walks them all.
+    gc.set_threshold(50_000, 20, 20)
     with prefect_api() as wait_for_server:
         from rowmill.flows import infer_dataset
         from rowmill.infer import watching

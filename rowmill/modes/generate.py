@@ -50,6 +50,9 @@ class Generate(Mode):
         one = self._structure.type if self._structure else pa.string()
         self.fields = [pa.field(job.output_column, pa.list_(one) if job.sampling.n > 1 else one)]
         self.witness = encode(self._body("Say OK."))
+        # Most rows are plain text, whose bodies differ only in that text.
+        self._before, _, self._after = self.witness.rpartition(b'"Say OK."')
+        self._shared_bytes = len(self._before) + len(encode(self._prompt.fixed_start)) - 1
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:
         if self._image_column:
@@ -60,11 +63,14 @@ class Generate(Mode):
         if self._image_column:
             digests, attachments = self._images.resolve(row.get(self._image_column))
             if digests:
-                body = self._body(self._prompt.render_blank() if content is None else content)
-                return Draft(encode(_with_images(body, digests)), None, attachments, self._sampled)
+                request = self._body(self._prompt.render_blank() if content is None else content)
+                return Draft(encode(_with_images(request, digests)), None, attachments, self._sampled)
             if not self._prompt.columns:
                 return None
-        return None if content is None else Draft(encode(self._body(content)), None, None, self._sampled)
+        if type(content) is str:
+            body = b"%b%b%b" % (self._before, encode(content), self._after)
+            return Draft(body, None, None, self._sampled, 0, "", self._shared_bytes)
+        return None if content is None else Draft(encode(self._body(content)), sampled=self._sampled)
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
         answers = orjson.loads(payload)

@@ -63,11 +63,16 @@ class Prompt:
             use = f"input_column is {name}" if job.input_column else f"with no prompt, the column {name} is sent"
             self.columns = [find_column(job, schema, name, use, "Set input_column to one of them, or write a prompt.")]
 
+    @property
+    def fixed_start(self) -> str:
+        """Text that every row's prompt starts with."""
+        return self._template.fixed_start if self._template else ""
+
     def render(self, row: dict[str, Any]) -> str | list[Any] | None:
         """Text, or an input column's list as it is. None when all of its columns are empty."""
-        values = [row.get(name) for name in self.columns]
+        values = [*map(row.get, self.columns)]
         for value in values:
-            if not (value is None or value == [] or (type(value) is str and (not value or value.isspace()))):
+            if (value and not value.isspace()) if type(value) is str else (value is not None and value != []):
                 break
         else:
             if values:

@@ -58,6 +58,12 @@ class Template:
         self._tree = tree
         self._format = None if items else _as_format_string(tree, self.names)
 
+    @property
+    def fixed_start(self) -> str:
+        first = self._tree.body[0] if self._tree.body else None
+        text = first.nodes[0] if isinstance(first, nodes.Output) else None
+        return text.data if isinstance(text, nodes.TemplateData) else ""
+
     def outline(self) -> list[str | int]:
         """Its fixed texts and its columns, as positions in `names`, in the order in which they are written."""
         parts: list[str | int] = []
@@ -73,7 +79,9 @@ class Template:
     def render(self, values: list[Any]) -> str:
         """`values` go with `names`."""
         if self._format is not None:
-            return self._format.format(*["" if value is None else value for value in values])
+            if None in values:
+                values = ["" if value is None else value for value in values]
+            return self._format.format(*values)
         row = {name: value for name, value in zip(self.names, values, strict=True) if value is not None}
         context: Mapping[str, Any] = {**row, "row": row} if self._uses_row else row
         try:

@@ -8,6 +8,7 @@ from zlib import crc32
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rowmill import sql
 from rowmill.datasets import Batch, Snapshot
 from rowmill.errors import RowError
 from rowmill.modes import Mode
@@ -44,8 +45,8 @@ class Drafts:
 
     def write(self, snapshot: Snapshot, mode: Mode, job_digest: bytes) -> None:
         with (
-            (self.folder / "bodies").open("wb") as bodies,
-            pq.ParquetWriter(self.folder / "drafts.parquet", _DRAFTS, use_dictionary=False) as drafts,
+            (self.folder / "bodies").open("wb", buffering=1 << 20) as bodies,
+            pq.ParquetWriter(self.folder / "drafts.parquet", _DRAFTS, **sql.PLAIN_PARQUET) as drafts,
             pq.ParquetWriter(self.folder / "unasked.parquet", _UNASKED) as unasked,
         ):
             for batch in snapshot.batches(mode.columns):
@@ -78,8 +79,9 @@ class Drafts:
                 self.empty += 1
                 continue
             body, route, attachments, sampled, rank, _, sort_from = draft
-            size = bodies.write(body)
-            prefix = body[sort_from:] if size <= _HEAD else _prefix(body[sort_from:])
+            size, prefix = bodies.write(body), body[sort_from:]
+            if len(prefix) > _HEAD:
+                prefix = _shortened(prefix)
             asked.append((row, key_of(job_digest, draft), sampled, rank, prefix, at, size, route, attachments))
             at += size
             self.any_sampled |= sampled
@@ -90,7 +92,7 @@ class Drafts:
 _HEAD, _BLOCK, _FAR, _FAR_BLOCK = 320, 64, 32 << 10, 4096
 
 
-def _prefix(body: bytes) -> bytes:
+def _shortened(body: bytes) -> bytes:
     """A short sort key under which bodies that share a start are neighbours, to within about one KV cache block."""
     near = [body[at : at + _BLOCK] for at in range(_HEAD, min(len(body), _FAR), _BLOCK)]
     far = [body[at : at + _FAR_BLOCK] for at in range(_FAR, len(body), _FAR_BLOCK)]

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rowmill.sql import literal_path
+from rowmill.sql import PLAIN_PARQUET, literal_path
 from rowmill.store.shelf import SCHEMA, Shelf
 
 _COLUMNS = [name for name in SCHEMA.names if name != "payload"]
@@ -37,7 +37,7 @@ class Index:
         seen_file = self._folder / "seen.json"
         seen = set(json.loads(seen_file.read_text())) if seen_file.exists() else set()
         part = self._folder / f"{len(self._parts())}.parquet"
-        with self.payloads.open("ab") as payloads, pq.ParquetWriter(part, _SCHEMA, compression="none") as writer:
+        with self.payloads.open("ab") as payloads, pq.ParquetWriter(part, _SCHEMA, **PLAIN_PARQUET) as writer:
             for source in self._shelf.read_all(seen):
                 for group in range(source.num_row_groups):
                     table = source.read_row_group(group)

@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         "checkpoint": pa.int64(),
     }
 )
+_REPETITIVE = SCHEMA.names[2:]
 _NAME = re.compile(r"\d{13}-[0-9a-f]{8}-([0-9a-f]{32})\.parquet")
 
 
@@ -59,7 +60,9 @@ class Shelf:
 
     def write(self, batches: Iterator[pa.RecordBatch]) -> tuple[str, int]:
         sink = pa.BufferOutputStream()
-        with pq.ParquetWriter(sink, SCHEMA, compression="zstd", write_statistics=False) as writer:
+        with pq.ParquetWriter(
+            sink, SCHEMA, compression="zstd", write_statistics=False, use_dictionary=_REPETITIVE
+        ) as writer:
             for group in _row_groups(batches):
                 writer.write_table(group)
         content = sink.getvalue().to_pybytes()

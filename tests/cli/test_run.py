@@ -84,7 +84,8 @@ def test_an_expected_failure_has_its_exit_code_and_no_traceback(run, server, mor
 
 def test_flags_override_the_file_whose_paths_are_relative_to_it(run, server, monkeypatch):
     (run.folder / "job.yaml").write_text(
-        f"input: in.jsonl\noutput: made/out.jsonl\nurl: {server.url}\ninput_column: id\nsampling: {{max_tokens: 9, stop: no}}"
+        f"input: in.jsonl\noutput: made/out.jsonl\nurl: {server.url}\ninput_column: id\n"
+        "sampling: {max_tokens: 9, stop: no}"
     )
     monkeypatch.chdir(run.folder.parent)
     more = ["--prompt", "{{ text }}", "--sampling.temperature=0.5", "--engine-options.extra_body", '{"user": "007"}']

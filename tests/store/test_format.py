@@ -1,4 +1,4 @@
-"""Format 1 is fixed. If a test here fails, users would pay again for answers that they have: change the code instead."""
+"""Format 1 is fixed. If a test here fails, users would pay again for their answers: change the code instead."""
 
 import hashlib
 import shutil
@@ -24,7 +24,8 @@ def stored_keys(run):
 def test_a_key_is_what_the_docs_say(run):
     write_rows(run.input, [{"text": "café"}])
     run_stages(run.job())
-    shared = b'{"mode":"generate","model":{"engine":"openai","model":"m","options":{},"revision":null},"settings":{},"tag":""}'
+    model = b'{"engine":"openai","model":"m","options":{},"revision":null}'
+    shared = b'{"mode":"generate","model":%b,"settings":{},"tag":""}' % model
     body = '{"messages":[{"role":"user","content":"café"}]}'.encode()
     assert stored_keys(run) == [hashlib.sha256(hashlib.sha256(shared).digest() + body).hexdigest()[:32]]
 

@@ -1,6 +1,7 @@
 """A stand-in for the `vllm` command, for faults. Like the real one it has a second process, the engine core.
 
-Prompts steer it: POISON kills it, HANG freezes it, ONCE kills it the first time only. FAKE_VLLM_DELAY slows each answer.
+Prompts steer it: POISON kills it, HANG freezes it, ONCE kills it the first time only.
+FAKE_VLLM_DELAY slows each answer.
 """
 
 import asyncio
