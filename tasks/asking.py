@@ -92,7 +92,8 @@ async def _in_order(plan: Plan) -> AsyncIterator[Chunk]:
 async def _run_chunk(chunk: Chunk) -> bool:
     """Whether Prefect had it cached."""
     count_task_run()
-    state: Any = await (_infer_chunk_again if chunk.missing else infer_chunk)(chunk, return_state=True)
+    chunk_task: Any = _infer_chunk_again if chunk.missing else infer_chunk
+    state = await chunk_task(chunk, return_state=True)
     if not state.is_completed():
         await state.aresult()
     return state.name == "Cached"

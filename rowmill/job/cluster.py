@@ -13,17 +13,17 @@ class Cluster(Section):
 
     address: str | None = None
     """The head node's host:port, or auto for the cluster that this machine is part of. Default: no cluster."""
-    replicas: int | None = Field(None, ge=1)
+    replicas: int | None = Field(default=None, ge=1)
     """The most engine replicas; an autoscaler is asked for this many. Default: as many as fit, as nodes come and go."""
-    gpus_per_replica: float | None = Field(None, ge=0, allow_inf_nan=False)
+    gpus_per_replica: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """Default: for vllm, the product of its tensor, pipeline and data parallel sizes; for transformers, 1 if any."""
-    cpus_per_replica: float | None = Field(None, ge=0, allow_inf_nan=False)
+    cpus_per_replica: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """Default: 1, or all of the smallest node's when the model runs on CPUs."""
     replica_resources: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = Field(default_factory=dict)
     """Other Ray resources that each replica takes, such as {"accelerator_type:H100": 0.001}."""
     forward_env: list[str] = Field(default_factory=list)
     """Names of environment variables to pass to the replicas, beside the secrets that the job names and HF_TOKEN."""
-    placement_timeout: float = Field(1800, gt=0)
+    placement_timeout: float = Field(default=1800, gt=0)
     """Seconds to wait while the cluster has room for no replica at all."""
 
     @field_validator("address")
