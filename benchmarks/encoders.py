@@ -30,8 +30,8 @@ MODELS = {
     "classify": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
 }
-# Whether each is given its texts in order of length.
-PEERS = {"classify": {"`pipeline`": False, "`pipeline`, sorted": True}, "embed": {"sentence-transformers": False}}
+# Whether each makes its batches in order of length.
+PEERS = {"classify": {"`pipeline`": False, "`pipeline`, sorted": True}, "embed": {"sentence-transformers": True}}
 
 
 class Comparison:
@@ -39,9 +39,8 @@ class Comparison:
         self._mode, self._model, self._rows = mode, getattr(arguments, f"{mode}_model"), len(texts)
         self._arguments, self._workspace = arguments, workspace
         self._options = {"device": arguments.device, "dtype": arguments.dtype}
-        rows = [{"id": number, "text": text} for number, text in enumerate(texts)]
-        self._input = harness.write_lines(workspace / "texts.jsonl", rows)
-        self._sample = harness.write_lines(workspace / "sample.jsonl", rows[: 2 * max(arguments.batch_sizes)])
+        self._texts = [{"id": number, "text": text} for number, text in enumerate(texts)]
+        self._input = harness.write_lines(workspace / "texts.jsonl", self._texts)
         self._first: Any = None
         self._agreement = 1.0
 
@@ -59,7 +58,11 @@ class Comparison:
         sizes = self._arguments.batch_sizes
         if len(sizes) == 1:
             return sizes[0]
-        seconds = json.loads(self._run_peer(self._sample, self._workspace, by_length, sizes).stdout)
+        # Neighbours in the peer's own order, so that the sample needs as much padding as the file does.
+        rows = sorted(self._texts, key=lambda row: len(row["text"])) if by_length else self._texts
+        start = max(0, len(rows) // 2 - max(sizes))
+        sample = harness.write_lines(self._workspace / "sample.jsonl", rows[start : start + 2 * max(sizes)])
+        seconds = json.loads(self._run_peer(sample, self._workspace, by_length, sizes).stdout)
         tried = ", ".join(f"{size}: {took:.2f} s" for size, took in zip(sizes, seconds, strict=True))
         print(f"Batch sizes of {name} on a sample: {tried}", flush=True)
         return sizes[seconds.index(min(seconds))]
