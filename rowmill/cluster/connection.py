@@ -69,6 +69,8 @@ def _connect(address: str) -> None:
     if named == "local" or "://" in named:  # With `local`, Ray would start a cluster.
         raise BadJob(f"cluster.address is auto and RAY_ADDRESS is {named}. Unset it, or name the head's host:port.")
     os.environ.update(usage_reporting_off())
+    # Ray's native handler takes SIGTERM for a crash. Its variable for this is read at import, which may be past.
+    ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     try:
         if named != "auto":
             _knock(named)

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import signal
-import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -113,7 +111,6 @@ class ClusterRunner:
     async def _manage(self) -> None:
         try:
             await self._blocking(self._stack.enter_context, connected(str(self._run.job.cluster.address)))
-            _take_back_signals()
             brief = await self._blocking(self._stack.enter_context, briefing(self._run, self._plan))
             nodes = await self._blocking(live_nodes)
             needs = Needs.of(self._run, [node.resources for node in nodes])
@@ -166,9 +163,3 @@ class ClusterRunner:
 
     async def _blocking(self, function: Callable[..., T], *args: object) -> T:
         return await asyncio.wrap_future(self._thread.submit(copy_context().run, function, *args))
-
-
-def _take_back_signals() -> None:
-    """Ray's native code takes SIGTERM for a crash, and prints a stack dump."""
-    if threading.current_thread() is threading.main_thread() and (handler := signal.getsignal(signal.SIGTERM)):
-        signal.signal(signal.SIGTERM, handler)
