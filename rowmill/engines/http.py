@@ -130,8 +130,8 @@ class HttpClient:
             ) as response:
                 reply = await response.read()
         except aiohttp.ClientConnectorCertificateError as error:
-            cause = error.certificate_error
-            raise EngineDown(f"{server.name}: {cause}. Set SSL_CERT_FILE to its authority's certificate.") from None
+            remedy = "Set SSL_CERT_FILE to its authority's certificate."
+            raise EngineDown(f"{server.name}: {error.certificate_error}. {remedy}") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = getattr(error, "os_error", "timed out")
             raise Unreachable(secrets.redact(f"no connection: {server.name}: {cause}")) from None

@@ -91,12 +91,15 @@ class Checkpoints:
 
     def _begin(self, batch: "_Batch") -> None:
         batch.timers = [
-            self._loop.call_later(self._interval * _HEAD_START, lambda: batch is self._open and self._due.set()),
+            self._loop.call_later(self._interval * _HEAD_START, self._hurry, batch),
             self._loop.call_later(self._interval, self._fall_behind, batch),
         ]
 
     def _fall_behind(self, batch: "_Batch") -> None:
         batch.late = self.behind = True
+        self._hurry(batch)
+
+    def _hurry(self, batch: "_Batch") -> None:
         if batch is self._open:
             self._due.set()
 

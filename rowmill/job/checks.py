@@ -13,7 +13,7 @@ class Checks(Section):
     """Great Expectations expectations as {type, kwargs}, or paths of saved suites."""
     output: list[dict[str, Any] | str] | str = Field(default_factory=list)
     """The same, over all columns, or ready suites: no_empty_answers, {suite: labels_from, values: [pos, neg]}."""
-    max_failed_fraction: float = Field(0.01, ge=0, le=1)
+    max_failed_fraction: float = Field(default=0.01, ge=0, le=1)
     """The output is not published when more than this share of its rows failed."""
     on_invalid: Literal["refuse", "mark"] = "refuse"
     """Whether a broken record, or a row that breaks an input check, refuses the input or becomes a failed row."""

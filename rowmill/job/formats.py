@@ -18,7 +18,7 @@ class InputOptions(Section):
     """The character between CSV cells, or comma, semicolon, tab or bar. Default: detected."""
     quoting: Literal["standard", "backslash", "none"] | None = None
     """Quotes enclose a cell and are doubled in it, are escaped with a backslash in it, or are plain text."""
-    header_line: int | None = Field(None, ge=0)
+    header_line: int | None = Field(default=None, ge=0)
     """The line that names the columns, from 1. 0 means none: they are column_1, column_2, ... Default: detected."""
     sheet: str | int | None = None
     """The worksheet to read, by name or by number from 1. Default: the only one that fits the job."""
@@ -26,7 +26,7 @@ class InputOptions(Section):
     """Whether 1,234 in a declared number column is a thousand and more (.) or one and a bit (,)."""
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     """Whether 01/02/2024 in a declared date column is in February (dmy) or in January (mdy)."""
-    max_record_mb: int = Field(64, ge=1, le=1024)
+    max_record_mb: int = Field(default=64, ge=1, le=1024)
     """The size of the largest record in a text file, in MiB."""
 
     @field_validator("delimiter")
@@ -52,7 +52,7 @@ class OutputOptions(Section):
 
     format: Literal["jsonl", "parquet", "csv", "tsv"] = "jsonl"
     """The format of the parts when the output is a folder. A file's format follows its extension."""
-    part_rows: int = Field(100_000, ge=1)
+    part_rows: int = Field(default=100_000, ge=1)
     """Rows in each part when the output is a folder."""
     neutralise_formulas: bool = True
     """In CSV and TSV, put an apostrophe before a cell that a spreadsheet would run as a formula."""

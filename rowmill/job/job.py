@@ -43,7 +43,7 @@ class Job(Section):
     """A system prompt, the same for every row."""
     input_column: str | None = None
     """Instead of a prompt: a column of text, messages or token ids. Default: input."""
-    output_column: str = Field("output", min_length=1)
+    output_column: str = Field(default="output", min_length=1)
     """The answer's column. The other added columns are named after it."""
     mode: Literal["generate", "classify", "embed", "predict", "raw"] = "generate"
     """What to ask of the model."""
@@ -89,7 +89,7 @@ class Job(Section):
     output_options: OutputOptions = Field(default_factory=OutputOptions)
     """How the output is written."""
     formatter: str | None = None
-    """table, request-response, openai-batch, or your own module:function from a row and its answer to a record."""
+    """table, request-response, openai-batch, infer-py, or your module:function from a row and its answer."""
     formatter_options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the formatter."""
     payload_log: Literal["off", "requests", "responses", "both"] = "off"
@@ -101,27 +101,27 @@ class Job(Section):
     """fsspec options for remote paths. Name a secret as env:VARIABLE or block:NAME."""
     scratch: str | None = None
     """A local folder for the run's working files. Default: the system's temporary folder."""
-    concurrency: int | None = Field(None, ge=1)
+    concurrency: int | None = Field(default=None, ge=1)
     """The most requests in flight. Default: by engine."""
-    request_timeout: float = Field(600, gt=0)
+    request_timeout: float = Field(default=600, gt=0)
     """Seconds to wait for an answer before trying again."""
-    max_attempts: int = Field(5, ge=2)
+    max_attempts: int = Field(default=5, ge=2)
     """How often a row is tried, while the server answers others, before it fails."""
-    outage_timeout: float | None = Field(None, gt=0)
+    outage_timeout: float | None = Field(default=None, gt=0)
     """Seconds to wait for a server that answers nothing. Default: 600, or 30 if it was never reached."""
-    requests_per_minute: float | None = Field(None, gt=0)
+    requests_per_minute: float | None = Field(default=None, gt=0)
     """Send no more requests than this."""
-    tokens_per_minute: float | None = Field(None, gt=0)
+    tokens_per_minute: float | None = Field(default=None, gt=0)
     """Use no more tokens than this, prompts and answers together."""
-    flush_every: int | None = Field(None, ge=1)
+    flush_every: int | None = Field(default=None, ge=1)
     """Also checkpoint after this many answers, not only every few seconds."""
-    chunk_rows: int | None = Field(None, ge=1)
+    chunk_rows: int | None = Field(default=None, ge=1)
     """Requests in each Prefect task. Default: 2000 (32 on a cluster), or more to keep to a few hundred tasks."""
     cluster: Cluster = Field(default_factory=Cluster)
     """A Ray cluster to spread the work over."""
-    input_price: float | None = Field(None, ge=0)
+    input_price: float | None = Field(default=None, ge=0)
     """The price of a million prompt tokens, for the estimate of `rowmill check`."""
-    output_price: float | None = Field(None, ge=0)
+    output_price: float | None = Field(default=None, ge=0)
     """The price of a million generated tokens, for the estimate of `rowmill check`."""
 
     @property

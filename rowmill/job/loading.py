@@ -32,7 +32,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_yaml_bool)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def parse_yaml(text: str | bytes) -> Any:
@@ -133,7 +133,8 @@ def _merged(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explain(error: ValidationError, path: str | None) -> str:
-    fields, lines = Job.field_paths(), {}
+    fields = Job.field_paths()
+    lines: dict[str, str] = {}
     for problem in error.errors():
         steps = [str(step) for step in problem["loc"]]
         # A union adds the name of each of its types to the place.

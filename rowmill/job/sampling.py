@@ -8,23 +8,23 @@ from rowmill.job.section import Section
 class Sampling(Section):
     """How text is generated. The defaults are the same on every engine, whatever the model's own are."""
 
-    max_tokens: int = Field(256, ge=1)
+    max_tokens: int = Field(default=256, ge=1)
     """The most tokens in an answer."""
-    temperature: float = Field(0.0, ge=0, allow_inf_nan=False)
+    temperature: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     """0 always takes the likeliest token; higher is more varied."""
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(default=None, gt=0, le=1)
     """Sample only from the likeliest tokens that add up to this probability."""
-    top_k: int | None = Field(None, ge=1)
+    top_k: int | None = Field(default=None, ge=1)
     """Sample only from this many of the likeliest tokens."""
-    repetition_penalty: float | None = Field(None, gt=0, allow_inf_nan=False)
+    repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """Above 1, tokens that already stand in the prompt or the answer are less likely."""
-    n: int = Field(1, ge=1)
+    n: int = Field(default=1, ge=1)
     """Answers for each row. Above 1, the output column is a list."""
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """An answer ends before the first of these texts."""
     seed: int | None = None
     """Each sampled request's own seed is derived from this."""
-    min_tokens: int = Field(0, ge=0)
+    min_tokens: int = Field(default=0, ge=0)
     """An answer cannot end before this many tokens."""
     ignore_eos: bool = False
     """Go on past the model's end-of-text token."""

@@ -30,7 +30,8 @@ class Estimate:
 
 def estimate(run: Run, plan: Plan, counter: Counter, room: int | None) -> Estimate:
     """`room` is the most tokens that a prompt may have."""
-    found, lengths = Estimate(), {}
+    found = Estimate()
+    lengths: dict[bytes, int] = {}
     for requests in _in_batches(run, plan):
         counts = counter.count([orjson.loads(request.body) for request in requests])
         for request, tokens in zip(requests, counts, strict=True):
