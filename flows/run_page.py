@@ -11,6 +11,7 @@ from hashlib import sha256
 from uuid import UUID
 
 from prefect import get_run_logger
+from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 
@@ -28,7 +29,7 @@ _LOG_SECONDS = 30
 class RunPage:
     def __init__(self, context: FlowRunContext, run: Run) -> None:
         assert context.flow_run is not None
-        self._client, self._flow_run = context.client, context.flow_run
+        self._client, self._flow_run = get_client(sync_client=True), context.flow_run
         self.key = _key(run)
         self._waiting: queue.SimpleQueue[tuple[str, Callable[[], object]] | None] = queue.SimpleQueue()
         self._bar: UUID | None = None

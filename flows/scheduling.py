@@ -3,6 +3,7 @@
 from datetime import date, datetime, time
 from zoneinfo import ZoneInfo
 
+from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
 
 _FRESH_BEGUN = "rowmill.fresh-begun"
@@ -15,9 +16,9 @@ def scheduled_time(context: FlowRunContext, day: date | None) -> datetime:
     run = context.flow_run
     assert run is not None
     due = run.expected_start_time or datetime.now()
-    schedules = context.client.read_deployment(run.deployment_id).schedules if run.deployment_id else []
+    schedules = get_client(sync_client=True).read_deployment(run.deployment_id).schedules if run.deployment_id else []
     own = [schedule for schedule in schedules if run.created_by and schedule.id == run.created_by.id]
-    zones = [ZoneInfo(entry.schedule.timezone or "UTC") for entry in own or schedules]
+    zones = [ZoneInfo(getattr(entry.schedule, "timezone", None) or "UTC") for entry in own or schedules]
     return datetime.fromtimestamp(due.timestamp()).astimezone(next(iter(zones), None))
 
 

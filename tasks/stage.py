@@ -30,7 +30,7 @@ def stage(function: Callable[Concatenate[Run, P], T]) -> Callable[Concatenate[Ru
             return function(run, *args, **kwargs)
 
     name = function.__name__.replace("_", " ")
-    wrapped = task(measured, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+    wrapped = task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)(measured)
     return cast(Callable[Concatenate[Run, P], T], wrapped)
 
 

@@ -56,8 +56,8 @@ def serve(
 
     # isort: split
     from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-    from prefect.deployments.runner import EntrypointType
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+    from prefect.types.entrypoint import EntrypointType
 
     schedules = _schedules(cron, interval, timezone)
     validate_checks(job)
@@ -86,6 +86,7 @@ def serve(
             name=name,
             description=f"Runs `{file}`, for as long as `rowmill serve` does.",
             schedules=schedules,
+            paused=False,
             parameters={name: value for name, value in parameters.items() if value},
             global_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
             limit=1,
