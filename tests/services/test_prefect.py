@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import browser_page
-from support.deployed import Api, deployed, in_background, poll, write_job
+from support.deployed import BUSY, Api, deployed, in_background, poll, write_job
 from support.fake_vllm import FakeVllm
 from support.processes import free_port, responds
 from support.rows import read_rows, reviews, write_rows
@@ -36,25 +36,31 @@ def page():
         yield page
 
 
+def click(page, button, route):
+    """Returns the server's answer."""
+    for _ in range(10):
+        with page.expect_response(re.compile(route)) as answer:
+            button.click()
+        if answer.value.status != BUSY:
+            break
+    assert answer.value.ok, answer.value.text()
+    return answer.value.json()
+
+
 def submit(page, api, deployment, **fields):
     page.goto(f"{api.ui}/deployments/deployment/{api.deployment(deployment)}/run")
     for name, value in fields.items():
         label = re.compile(rf"^{name.replace('_', '.')}( \(Optional\))?$", re.IGNORECASE)
         page.get_by_label(label).first.fill(str(value))
-    with page.expect_response("**/create_flow_run") as answer:
-        page.get_by_role("button", name="Submit").click()
-    assert answer.value.ok, answer.value.text()
-    return answer.value.json()["id"]
+    return click(page, page.get_by_role("button", name="Submit"), "/create_flow_run$")["id"]
 
 
 def press(page, api, run, action):
     page.goto(f"{api.ui}/runs/flow-run/{run}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name=action).click()
-    with page.expect_response(re.compile("/(set_state|resume)$")):
-        page.locator("[role=dialog], [role=alertdialog]").get_by_role(
-            "button", name=re.compile(f"{action}|Confirm")
-        ).last.click()
+    dialog = page.locator("[role=dialog], [role=alertdialog]")
+    click(page, dialog.get_by_role("button", name=re.compile(f"{action}|Confirm")).last, "/(set_state|resume)$")
 
 
 class Appending:
@@ -156,10 +162,7 @@ def test_the_form_with_every_field_pauses_after_a_sample_until_a_person_resumes(
         box = box.filter(has=page.get_by_role("tablist")).last
         box.get_by_role("tab", name=kind).click()
         box.locator("textarea, input").fill(value)
-    with page.expect_response("**/create_flow_run") as answer:
-        page.get_by_role("button", name="Submit").click()
-    assert answer.value.ok, answer.value.text()
-    run = answer.value.json()["id"]
+    run = click(page, page.get_by_role("button", name="Submit"), "/create_flow_run$")["id"]
 
     api.reaches(run, "PAUSED")
     assert len(server.prompts) == 3 and not output.exists()

@@ -13,6 +13,8 @@ import yaml
 from support.processes import free_port, wait_for
 
 ROOT = Path(__file__).parents[2]
+BUSY = 503
+"""The server's answer while its SQLite database is locked. Prefect's own client tries again; its UI does not."""
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 
@@ -22,7 +24,11 @@ class Api:
         self.ui = url.removesuffix("/api") + "/v2"
 
     def __call__(self, method, path, body=None):
-        response = httpx.request(method, self.url + path, json=body, timeout=120)
+        for _ in range(10):
+            response = httpx.request(method, self.url + path, json=body, timeout=120)
+            if response.status_code != BUSY:
+                break
+            time.sleep(1)
         assert response.is_success, response.text
         return response.json() if response.content else None
 
