@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from rowmill.engines import weights
 from rowmill.engines.model_files import model_file, model_json
-from rowmill.engines.tokens import _LENGTH_FIELDS
+from rowmill.engines.tokens import context_length
 from rowmill.errors import BadJob
 from rowmill.exchange import Model
 
@@ -45,19 +45,18 @@ class Vocabulary:
             raise BadJob(f"--model: {name} has no tokenizer.json, so its tokens are not known. Name a model with one.")
 
         text_config = config.get("text_config") or config
-        special = set(tokenizer.get_added_tokens_decoder())
+        special: set[int | None] = set(tokenizer.get_added_tokens_decoder())
         for settings in (config, text_config, generation):
             special.update(_values(settings, ("_token_id", "_token_index")))
         for settings in namings:
             named = _values(settings, ("_token", "_special_tokens"))
             special.update(tokenizer.token_to_id(token) for token in named if isinstance(token, str))
         size = text_config.get("vocab_size") or math.inf
-        tokens = sorted(token for token in set(tokenizer.get_vocab().values()) - special if token < size)
-        lengths = map(text_config.get, _LENGTH_FIELDS)
-        return cls(name, tokens, next((length for length in lengths if type(length) is int and length > 0), None))
+        tokens = sorted({token for token in tokenizer.get_vocab().values() if token < size and token not in special})
+        return cls(name, tokens, context_length(config))
 
 
-def _values(settings: dict[str, Any], endings: tuple[str, ...]) -> Iterator[int | str]:
+def _values(settings: dict[str, Any], endings: tuple[str, ...]) -> Iterator[Any]:
     """A special token is given as an id, a text or an object with its text, alone or in a list."""
     for name, value in settings.items():
         for one in (value if isinstance(value, list) else [value]) if name.endswith(endings) else ():

@@ -35,11 +35,8 @@ class Counter:
         self._special = {name: token for name, token in settings.items() if name.endswith("_token")}
         self._special = {name: t.get("content") if isinstance(t, dict) else t for name, t in self._special.items()}
 
-        lengths = [(config.get("text_config") or config).get(name) for name in _LENGTH_FIELDS]
-        if job.mode == "embed":
-            lengths.insert(0, model_json(model, "sentence_bert_config.json").get("max_seq_length"))
-        lengths.insert(0, job.engine_options.get("max_model_len"))
-        self.context: int | None = next((length for length in lengths if type(length) is int and length > 0), None)
+        pooling = model_json(model, "sentence_bert_config.json") if job.mode == "embed" else {}
+        self.context = context_length(config, job.engine_options.get("max_model_len"), pooling.get("max_seq_length"))
 
     @classmethod
     def find(cls, job: Job, model: Model) -> "Counter | None":
@@ -73,6 +70,12 @@ class Counter:
             except (jinja2.TemplateError, TypeError, ValueError):
                 pass
         return "".join(" x" * _TOKENS_PER_MESSAGE + message["content"] for message in messages)
+
+
+def context_length(config: dict[str, Any], *overrides: Any) -> int | None:
+    """The first of the overrides that is a length, or else what a model's config.json says."""
+    lengths = [*overrides, *map((config.get("text_config") or config).get, _LENGTH_FIELDS)]
+    return next((length for length in lengths if type(length) is int and length > 0), None)
 
 
 def text_of(message: dict[str, Any]) -> str:
