@@ -4,16 +4,19 @@ BIN := .venv/bin
 export UV_COMPILE_BYTECODE := 1
 UV_INSTALL := $(BIN)/uv pip install --quiet --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS))
 
-.PHONY: demo install test test-services lint
+.PHONY: demo ui install test test-services lint
 
 demo: .venv/.demo
 	$(BIN)/rowmill run examples/reviews/job.yaml
 	@$(BIN)/python examples/reviews/show.py
 
+ui: .venv/.demo
+	$(BIN)/python scripts/prefect-local $(ARGS)
+
 install: .venv/.dev
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-services: .venv/.dev
 	scripts/install-service vllm mlserver seaweedfs chromium

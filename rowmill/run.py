@@ -45,11 +45,10 @@ class Run:
         retry_invalid: bool = False,
         read_only: bool = False,
         when: datetime | None = None,
-        lineage: str | None = None,
     ) -> "Run":
         """Raises BadJob for all that can be told without reading the input. `when` fills in `{date}`."""
         job.model_dump(mode="json")  # Shows its credentials to `redact`, which hides them from then on.
-        lineage = lineage or Targets.of(with_steady_store(job)).name_in_store
+        lineage = Targets.of(with_steady_store(job)).name_in_store
         job = dated(job, when)
         targets = Targets.of(job)
         targets.refuse_overlap(job)

@@ -111,8 +111,8 @@ class VllmServer:
         """The lines of its log that say what went wrong."""
         self.relay_log()
         found = (_CAUSE.search(line) for line in self._last_lines if " WARNING " not in line)
-        causes = list(dict.fromkeys(match[0] for match in found if match and not _NO_CAUSE.search(match[0])))
-        lines = causes[-4:] or list(self._last_lines)[-6:]
+        errors = list(dict.fromkeys(match[0] for match in found if match))
+        lines = [error for error in errors if not _NO_CAUSE.search(error)][-4:] or errors[-1:] or list(self._last_lines)[-6:]
         return "From its log:\n" + "\n".join(f"  {line[:700]}" for line in lines)
 
     async def stop(self) -> None:

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.services
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # In float32, the make-up of a batch does not change the likeliest token.
-OPTIONS = vllm.OPTIONS | {"dtype": "float32"}
+OPTIONS = vllm.OPTIONS
 
 
 @pytest.fixture(scope="module")

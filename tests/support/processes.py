@@ -63,11 +63,18 @@ def prefect_server(home, ui=False):
         yield url
 
 
+class _Command(subprocess.Popen):
+    def __exit__(self, kind, *exc_info):
+        if kind:  # A test that has failed must not wait for it.
+            self.kill()
+        super().__exit__(kind, *exc_info)
+
+
 def start_rowmill(*args, cwd=None, env=None):
     """A variable set to None is unset."""
     env = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
     command = [BIN / "rowmill", *map(str, args)]
-    return subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return _Command(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def rowmill(*args, **options):

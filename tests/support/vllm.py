@@ -12,4 +12,5 @@ ENV = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "2",
 }
-OPTIONS = {"enforce_eager": True, "max_model_len": 1024}
+# On a CPU without bfloat16 instructions, that type is several times slower.
+OPTIONS = {"enforce_eager": True, "max_model_len": 1024, "dtype": "float32"}
