@@ -2,11 +2,16 @@
 
 Memory is the highest sum, sampled ten times a second, of the resident sizes of Rowmill and all that it starts.
 The stage rate is rows over the manifest's time in ingest, plan, merge and publish. Every output row is checked.
+
+Asking ten million times takes most of an hour even when the server answers at once. With --stored, the store is filled
+beforehand, untimed, so the run asks nothing but reads every answer from the store.
 """
 
 import json
+import re
 import subprocess
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,6 +21,13 @@ import orjson
 import psutil
 from instant_server import MODEL, InstantServer, instant_server
 
+from rowmill import Job, datasets
+from rowmill.exchange import Answer
+from rowmill.plan import make_plan
+from rowmill.run import Run
+from rowmill.scratch import scratch_folder
+
+LABEL = re.compile(rb"row-\d+")
 STAGES = ("ingest", "plan", "merge", "publish")
 WORDS = "the quick brown fox jumps over a lazy dog and then runs far away into some dark green wood".split()  # noqa: SIM905
 
@@ -33,9 +45,24 @@ def write_input(path: Path, rows: int) -> Path:
     return path
 
 
-def measure(source: Path, rows: int, server: InstantServer, folder: Path) -> harness.Sample:
+def fill_store(job: Job) -> None:
+    with scratch_folder(None) as scratch:
+        run = Run.prepare(job, scratch)
+        plan = make_plan(run, datasets.ingest(job, run.folder("input")))
+        for chunk in (plan.probe, *plan.chunks):
+            answered = [
+                (request, Answer(b'["%b"]' % LABEL.search(request.body)[0], "stop", 50, 4))
+                for request in chunk.requests(run)
+            ]
+            run.shelf.add(answered, plan.max_tokens)
+
+
+def measure(source: Path, rows: int, server: InstantServer, stored: bool, folder: Path) -> harness.Sample:
     job = {"input": source, "output": "out.jsonl", "url": server.url, "model": MODEL, "prompt": "Review: {{ text }}"}
     (folder / "job.yaml").write_text(json.dumps(job | {"checks": harness.usual_checks("id")}, default=str))
+    if stored:
+        with ProcessPoolExecutor(1) as pool:  # So that its memory is given back.
+            pool.submit(fill_store, Job.from_file(folder / "job.yaml")).result()
     began, peak = time.monotonic(), 0
     with psutil.Popen([harness.ROWMILL, "run", folder / "job.yaml"], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -44,7 +71,7 @@ def measure(source: Path, rows: int, server: InstantServer, folder: Path) -> har
             time.sleep(0.1)
     whole = time.monotonic() - began
     harness.check(process.returncode == 0, f"rowmill ended with code {process.returncode}")
-    harness.check(server.traffic().requests == rows, "the server got another number of requests than there are rows")
+    harness.check(server.traffic().requests == (0 if stored else rows), "the server got other requests than it should")
     with (folder / "out.jsonl").open("rb") as output:
         for row, line in zip(range(rows), output, strict=True):
             harness.check(orjson.loads(line)["output"] == label(row, rows), "an answer is on the wrong row")
@@ -61,11 +88,14 @@ def measure(source: Path, rows: int, server: InstantServer, folder: Path) -> har
 def main() -> None:
     parser = harness.arguments(__doc__, rounds=1)
     parser.add_argument("--rows", type=harness.positive, nargs="+", default=[1_000_000, 10_000_000])
+    parser.add_argument("--stored", action="store_true", help="fill the store beforehand")
     args = parser.parse_args()
     harness.print_setting(harness.versions("duckdb", "pyarrow"))
     with harness.workspace() as folder, instant_server() as server:
         sources = {rows: write_input(folder / f"{rows}.jsonl", rows) for rows in args.rows}
-        contenders = {f"{rows:,} rows": partial(measure, source, rows, server) for rows, source in sources.items()}
+        contenders = {
+            f"{rows:,} rows": partial(measure, source, rows, server, args.stored) for rows, source in sources.items()
+        }
         results = harness.alternate(contenders, args.rounds)
     harness.print_table("Rows of 200 bytes", results, {"time, against the first": harness.WHOLE})
 

@@ -58,7 +58,8 @@ def server():
 @pytest.fixture
 def real_vllm(monkeypatch):
     assert os.path.exists(vllm.EXECUTABLE), "vLLM is missing: run `make test-services`"
-    for name, value in vllm.ENV.items():
+    # Other tests run meanwhile, and threads that wait for each other on busy cores are far slower than one.
+    for name, value in (vllm.ENV | {"OMP_NUM_THREADS": "1"}).items():
         monkeypatch.setenv(name, value)
 
 

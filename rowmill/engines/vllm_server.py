@@ -112,7 +112,8 @@ class VllmServer:
         self.relay_log()
         found = (_CAUSE.search(line) for line in self._last_lines if " WARNING " not in line)
         errors = list(dict.fromkeys(match[0] for match in found if match))
-        lines = [error for error in errors if not _NO_CAUSE.search(error)][-4:] or errors[-1:] or list(self._last_lines)[-6:]
+        causes = [error for error in errors if not _NO_CAUSE.search(error)]
+        lines = causes[-4:] or errors[-1:] or list(self._last_lines)[-6:]
         return "From its log:\n" + "\n".join(f"  {line[:700]}" for line in lines)
 
     async def stop(self) -> None:
