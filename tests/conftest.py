@@ -58,8 +58,7 @@ def server():
 @pytest.fixture
 def real_vllm(monkeypatch):
     assert os.path.exists(vllm.EXECUTABLE), "vLLM is missing: run `make test-services`"
-    # Other tests run meanwhile, and threads that wait for each other on busy cores are far slower than one.
-    for name, value in (vllm.ENV | {"OMP_NUM_THREADS": "1"}).items():
+    for name, value in vllm.TEST_ENV.items():
         monkeypatch.setenv(name, value)
 
 

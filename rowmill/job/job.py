@@ -116,7 +116,7 @@ class Job(Section):
     flush_every: int | None = Field(default=None, ge=1)
     """Also checkpoint after this many answers, not only every few seconds."""
     chunk_rows: int | None = Field(default=None, ge=1)
-    """Requests in each Prefect task. Default: 2000 (32 on a cluster), or more to keep to a few hundred tasks."""
+    """Requests in each Prefect task. Default: 2000 (32 on a cluster), doubled until there are at most 50 (400)."""
     cluster: Cluster = Field(default_factory=Cluster)
     """A Ray cluster to spread the work over."""
     input_price: float | None = Field(default=None, ge=0)

@@ -14,8 +14,9 @@ from rowmill.job import Job
 from rowmill.plan.chunk import COLUMNS, Chunk, write_chunk
 
 PROBE_SIZE = 8
-# The smallest chunk, and the most chunks. A replica takes whole chunks, so a cluster needs enough to go round.
-_ON_ONE_MACHINE = (2000, 200)
+# The smallest chunk, and the most chunks. A task costs as much as a hundred quick requests, so one machine wants few.
+# A replica takes whole chunks, so a cluster needs enough to go round.
+_ON_ONE_MACHINE = (2000, 50)
 _ON_A_CLUSTER = (32, 400)
 
 

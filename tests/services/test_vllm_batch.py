@@ -27,7 +27,7 @@ def shared_vllm(tmp_path_factory):
     job = Job(input="unused.jsonl", mode="raw", model=vllm.CHAT_MODEL, engine_options=OPTIONS)
     engine = create_engine(job, Model("vllm", vllm.CHAT_MODEL))
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
-        for name, value in vllm.ENV.items():
+        for name, value in vllm.TEST_ENV.items():
             patch.setenv(name, value)
         runner.run(engine.__aenter__())
         try:
@@ -50,7 +50,7 @@ def batch(tmp_path_factory):
     source = write_rows(folder / "in.jsonl", lines)
     flags = ["--model", vllm.CHAT_MODEL, "--enforce-eager", "--max-model-len", "1024", "--dtype", "float32"]
     command = [vllm.EXECUTABLE, "run-batch", "-i", source, "-o", folder / "theirs.jsonl", *flags]
-    done = subprocess.run(command, env=os.environ | vllm.ENV, capture_output=True, text=True, timeout=800)
+    done = subprocess.run(command, env=os.environ | vllm.TEST_ENV, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     return source, read_rows(folder / "theirs.jsonl")
 

@@ -12,5 +12,7 @@ ENV = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "2",
 }
+# Other tests run meanwhile, and threads that wait for each other on busy cores are far slower than one.
+TEST_ENV = ENV | {"OMP_NUM_THREADS": "1"}
 # On a CPU without bfloat16 instructions, that type is several times slower.
 OPTIONS = {"enforce_eager": True, "max_model_len": 1024, "dtype": "float32"}
