@@ -22,6 +22,7 @@ def prefect_defaults() -> dict[str, str]:
     embedded = {
         "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.2",
+        # Prefect rounds this down to whole seconds, and at 0 its recorder takes a whole core.
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     }
     return usage_reporting_off() | {name: value for name, value in embedded.items() if name not in os.environ}

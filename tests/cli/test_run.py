@@ -34,6 +34,7 @@ def test_with_no_server_configured_it_uses_the_embedded_one_which_dies_with_it(r
         server.fault = kill_at_the_first_request
         process.communicate()
     assert {environ["PREFECT_SERVER_ANALYTICS_ENABLED"].lower() for _, environ in seen} == {"false"}
+    assert all(float(env["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL"]) >= 1 for _, env in seen)
     wait_for(lambda: not any(child.is_running() and child.status() != "zombie" for child, _ in seen), 30)
 
     done = rowmill("run", *flags(run), "--json", "--chunk-rows", 2, "--log-file", tmp_path / "log", env=env)
