@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -116,6 +117,9 @@ def load_runner(job: Job, model: Model, stopping: threading.Event) -> Runner:
     """Blocks. Raises BadJob or EngineDown."""
     options = Options.of(job)
     require("The transformers engine", "transformers", "torch", "transformers")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # torch's threads spin for milliseconds between operations, which is ruinous while others need the cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         if job.mode != "generate":
             from rowmill.engines.embedded.encoders import Classifier, Embedder
