@@ -119,6 +119,8 @@ class HttpClient:
                 server.in_flight -= 1
 
     async def _send(self, server: _Server, path: str, body: bytes | None) -> bytes:
+        if self._session.closed:  # Another request saw the engine die first, and is restarting it.
+            raise Unreachable(f"no connection: {server.name} was stopped")
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",

@@ -1,5 +1,6 @@
 """The managed engine's supervision, against a stand-in that can be made to die. Real vLLM is in tests/services."""
 
+import asyncio
 import os
 import stat
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from rowmill import BadJob, RowmillError
+from rowmill.engines.http import HttpClient
+from rowmill.errors import RetryLater
 from support.fake_vllm import FakeVllm
 from support.processes import start_rowmill, wait_for
 from support.rows import reviews, write_rows
@@ -93,6 +96,16 @@ def test_a_row_that_kills_it_every_time_is_found_and_fails_alone(managed, run, v
     assert managed(rows)["rows"]["failed"] == 1
     assert "illegal memory access" in run.rows[-1]["output_error"]
     assert len(vllm.starts) == 5
+
+
+def test_a_request_on_a_client_that_a_restart_has_closed_is_only_retried(server):
+    async def too_late():
+        async with HttpClient([server.url]) as client:
+            pass
+        await client.send("/health")
+
+    with pytest.raises(RetryLater):
+        asyncio.run(too_late())
 
 
 def test_restarts_are_bounded(managed, vllm):
