@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ _PART = re.compile(r"part-\d{5,}-[0-9a-f]{8}\.(jsonl|parquet|csv|tsv)")
 
 def publish(files: Sequence[str], targets: Targets, manifest: dict[str, Any]) -> dict[str, Any]:
     """Returns the manifest as written, with the output's digest. A crash before it is repaired by the next run."""
+    began = time.monotonic()
     digests = [_digest(Path(file)) for file in files]
     output = manifest.get("output", {}) | {"path": targets.output.url, "format": targets.format}
     output["bytes"] = sum(Path(file).stat().st_size for file in files)
@@ -28,7 +30,9 @@ def publish(files: Sequence[str], targets: Targets, manifest: dict[str, Any]) ->
         output["sha256"] = digests[0]
     for place, file in zip(places, files, strict=True):
         place.write(Path(file))
-    manifest = manifest | {"output": output}
+    seconds, timings = round(time.monotonic() - began, 3), dict(manifest["timings"])
+    timings |= {"publish": seconds, "total": round(timings.pop("total") + seconds, 3)}
+    manifest = manifest | {"output": output, "timings": timings}
     targets.manifest.write(json.dumps(manifest, indent=1).encode() + b"\n")
     if targets.is_folder:
         _remove_stale_parts(targets)

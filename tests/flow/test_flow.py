@@ -21,6 +21,7 @@ def test_every_row_comes_out_once_in_order_with_its_answer(run):
     ]
     assert manifest["rows"] == {"total": 50, "inferred": 50, "reused": 0, "failed": 0, "empty": 0, "truncated": 0}
     assert manifest["tokens"] == {"prompt": 100, "completion": 150}
+    assert {"ingest", "check_input", "plan", "infer", "merge", "check_output", "publish"} < manifest["timings"].keys()
     assert manifest["output"]["sha256"] == hashlib.sha256(run.output.read_bytes()).hexdigest()
     assert json.loads((run.folder / "out.jsonl.manifest.json").read_text()) == manifest
 
