@@ -15,12 +15,18 @@ from rowmill.store.shelf import SCHEMA, Shelf
 _COLUMNS = [name for name in SCHEMA.names if name != "payload"]
 _SCHEMA = pa.schema([*(SCHEMA.field(name) for name in _COLUMNS), ("at", pa.int64()), ("size", pa.int64())])
 
-# The order is total and uses only what a fold preserves, so every reader picks the same one of two answers.
-_USABLE = """
-    SELECT key, finish_reason, prompt_tokens, completion_tokens, round, "at", size
-    FROM read_parquet($files)
-    WHERE max_tokens = $max_tokens OR (finish_reason = 'stop' AND max_tokens BETWEEN 1 AND $max_tokens)
-    QUALIFY row_number() OVER (PARTITION BY key ORDER BY round DESC, written, checkpoint, "at") = 1
+_USABLE = "max_tokens = {limit:d} OR (finish_reason = 'stop' AND max_tokens BETWEEN 1 AND {limit:d})"
+# Few keys have two answers, and only those are sorted. The order is total and uses only what a fold preserves, so every
+# reader picks the same one.
+_ANSWERS = """
+    CREATE TABLE contested AS SELECT hash(key) AS hashed FROM usable GROUP BY hashed HAVING count(*) > 1;
+    CREATE VIEW answers AS
+    SELECT key, finish_reason, prompt_tokens, completion_tokens, round, "at", size FROM (
+        FROM usable ANTI JOIN contested ON hash(key) = hashed
+        UNION ALL
+        FROM usable SEMI JOIN contested ON hash(key) = hashed
+        QUALIFY row_number() OVER (PARTITION BY key ORDER BY round DESC, written, checkpoint, "at") = 1
+    )
 """
 
 
@@ -49,8 +55,9 @@ class Index:
         seen_file.write_text(json.dumps(sorted(seen)))
 
     def load(self, database: duckdb.DuckDBPyConnection, max_tokens: int) -> None:
-        """Creates the table `answers`: for each key, the one answer that serves a job with this `Mode.max_tokens`."""
-        database.execute(f"CREATE TABLE answers AS {_USABLE}", {"files": self._parts(), "max_tokens": max_tokens})
+        """Creates the view `answers`: for each key, the one answer that serves a job with this `Mode.max_tokens`."""
+        database.read_parquet(self._parts()).filter(_USABLE.format(limit=max_tokens)).create_view("usable")
+        database.execute(_ANSWERS)
 
     def _parts(self) -> list[str]:
         return [literal_path(path) for path in self._folder.iterdir() if path.suffix == ".parquet"]
