@@ -2,9 +2,8 @@
 input: ../examples/reviews/reviews.csv
 output: ../examples/reviews/out/{date}/replies.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-system: You answer customers for a shop, in one short and polite sentence.
-prompt: "A customer wrote about our {{ product }}: {{ text }}"
-sampling: {max_tokens: 48}
+prompt: 'A customer says about a {{ product }}: "{{ text }}" In one sentence, how does the customer feel about the {{ product }}?'
+sampling: {max_tokens: 64}
 checks:
   input:
     - {type: expect_column_values_to_be_unique, kwargs: {column: id}}

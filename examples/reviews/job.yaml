@@ -2,7 +2,7 @@ input: reviews.csv
 output: out/replies.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 engine: transformers
-prompt: 'A customer says about a {{ product }}: "{{ text }}" Write a one-sentence reply that thanks them for the review.'
+prompt: 'A customer says about a {{ product }}: "{{ text }}" In one sentence, how does the customer feel about the {{ product }}?'
 sampling: {max_tokens: 64}
 checks:
   input:
