@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import platform
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -204,7 +205,7 @@ def print_setting(*more_versions: str) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     server = "a running Prefect server" if os.environ.get("PREFECT_API_URL") else "its embedded Prefect server"
     print(
-        f"`python {' '.join(sys.argv)}`\n\n"
+        f"`python {shlex.join(sys.argv)}`\n\n"
         f"{cpu}, {cores} cores, {memory:.0f} GiB, {'; '.join(gpus()) or 'no GPU'}; "
         f"load {os.getloadavg()[0]:.1f} at the start.\n"
         f"Python {platform.python_version()}, {', '.join([versions('rowmill', 'prefect'), *more_versions])}.\n"
