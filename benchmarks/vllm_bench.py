@@ -163,7 +163,7 @@ class Answers:
 
     def __init__(self) -> None:
         self._first: list[str] = []
-        self._equal: list[float] = []
+        self._equal: list[int] = []
 
     def add(self, texts: list[str]) -> None:
         if not self._first:
@@ -172,10 +172,10 @@ class Answers:
         pairs = list(zip(self._first, texts, strict=True))
         alike = sum(one[:8] == other[:8] for one, other in pairs)
         harness.check(alike >= len(pairs) / 2, f"only {alike} of {len(pairs)} answers start as in the first run")
-        self._equal.append(sum(one == other for one, other in pairs) / len(pairs))
+        self._equal.append(sum(one == other for one, other in pairs))
 
     def describe(self) -> str:
-        return f"In each later run, at least {min(self._equal):.0%} of the answers equal the first run's."
+        return f"In each later run, at least {min(self._equal):,} of {len(self._first):,} answers equal the first run's."
 
 
 def compare_on_workload(arguments: argparse.Namespace, peer: str, chunk: int, **shape: Any) -> None:
