@@ -175,7 +175,7 @@ class Answers:
         self._equal.append(sum(one == other for one, other in pairs))
 
     def describe(self) -> str:
-        return f"In each later run, at least {min(self._equal):,} of {len(self._first):,} answers equal the first run's."
+        return f"In later runs, at least {min(self._equal):,} of {len(self._first):,} answers equal the first run's."
 
 
 def compare_on_workload(arguments: argparse.Namespace, peer: str, chunk: int, **shape: Any) -> None:
