@@ -14,15 +14,16 @@ from rowmill.secrets import redact
 
 log = logging.getLogger("rowmill.cli.traceback")
 
+# Each is the function of its name in the module of its name. The summaries are here so that help imports none of them.
 _COMMANDS = {
-    "run": "rowmill.cli.run:run",
-    "check": "rowmill.cli.check:check",
-    "serve": "rowmill.cli.serve:serve",
-    "store": "rowmill.cli.store:store",
-    "tune": "rowmill.cli.tune:tune",
-    "requests": "rowmill.cli.requests:requests",
-    "infer": "rowmill.cli.infer:infer",
-    "workload": "rowmill.cli.workload:workload",
+    "run": "Run a job, or go on with it, and publish its output.",
+    "check": "Check a job and its input, and say what a run would ask.",
+    "serve": "Run a job file on a schedule, and from the Prefect UI.",
+    "store": "Show and bound a store of answers.",
+    "tune": "Find the largest batch that fits, and the fastest.",
+    "requests": "Post each JSON line as it is, with batchelor's options.",
+    "infer": "Run a language model over a column, with infer.py's options.",
+    "workload": "Write a test load of token-id requests.",
 }
 
 
@@ -31,7 +32,11 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return load(_COMMANDS[cmd_name]) if cmd_name in _COMMANDS else None
+        return load(f"rowmill.cli.{cmd_name}:{cmd_name}") if cmd_name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
         stopped: list[int] = []
