@@ -63,6 +63,21 @@ def press(page, api, run, action):
     click(page, dialog.get_by_role("button", name=re.compile(f"{action}|Confirm")).last, "/(set_state|resume)$")
 
 
+def read_row(page, text):
+    """The cells of the table row that holds `text`, and the names of the elements inside them.
+
+    Both come from one look that waits for the row: Prefect blanks an artifact's page for a moment after drawing it.
+    """
+    row = page.get_by_role("row").filter(has_text=text)
+    cells, markup = row.evaluate(
+        """row => [
+            [...row.cells].map(cell => cell.textContent),
+            [...row.querySelectorAll("td *")].map(element => element.localName),
+        ]"""
+    )
+    return [cell.replace("\u2060", "") for cell in cells], markup
+
+
 class Appending:
     """Holds the first run's answers until a second run is due, and appends to the input meanwhile."""
 
@@ -134,10 +149,9 @@ def test_a_person_fills_in_the_form_and_sees_the_run_complete_with_its_artifacts
     expect(page.get_by_text("200/200 rows, 1 failed")).to_be_visible()
     page.get_by_text("Published: 200 rows").click()
     expect(page.get_by_role("heading", name="Errors by kind")).to_be_visible()
-    row = page.get_by_role("row").filter(has_text="onerror")
-    shown = [text.replace("\u2060", "") for text in row.get_by_role("cell").all_inner_texts()]
-    assert shown[1:] == [HOSTILE, f"echo Say {HOSTILE}"]
-    assert row.locator("img, a, strong, code").count() == 0
+    cells, markup = read_row(page, "onerror")
+    assert cells[1:] == [HOSTILE, f"echo Say {HOSTILE}"]
+    assert markup == []
 
     report = tmp_path / "out.jsonl.report.html"
     kept = [api.run(run), api.log(run), api.of_run(run, "artifacts"), api.events(tmp_path / "out.jsonl")]
