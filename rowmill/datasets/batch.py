@@ -37,10 +37,11 @@ class Batch:
         """Python values of the asked columns. A key is missing where its JSON row or its file lacks it."""
         if self.written is None:
             return as_records({name: to_python(cells) for name, cells in self.cells.items()}, self.rows)
-        records = self._parse()
-        if not self.whole:
+        if self.whole:
+            records = self._parse()
+        else:
             names = self.schema.names
-            records = [{name: record[name] for name in names if name in record} for record in records]
+            records = [{name: record[name] for name in names if name in record} for record in self._parsed]
         for name, cells in self.cells.items():
             for record, value in zip(records, to_python(cells), strict=True):
                 record[name] = value

@@ -7,9 +7,9 @@ import pyarrow as pa
 from rowmill.exchange import Model
 from rowmill.job import Job
 from rowmill.loading import load
-from rowmill.modes.base import Draft, Mode
+from rowmill.modes.base import Draft, Mode, PlainDrafts
 
-__all__ = ["Draft", "Mode", "create_mode"]
+__all__ = ["Draft", "Mode", "PlainDrafts", "create_mode"]
 
 _MODES = {
     "generate": "rowmill.modes.generate:Generate",

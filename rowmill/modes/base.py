@@ -1,11 +1,13 @@
 """What a mode is: how a row becomes a request, and how an answer becomes columns."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from rowmill.datasets import Batch
 from rowmill.exchange import Model
 from rowmill.job import Job
 
@@ -24,6 +26,16 @@ class Draft(NamedTuple):
     """More that is part of this row's key, but is not sent. One line."""
     sort_from: int = 0
     """Where in the body the prompt starts. What stands before it does not count for the order."""
+
+
+class PlainDrafts(NamedTuple):
+    """Drafts with no route, attachments or scope, for some rows of a batch."""
+
+    positions: Sequence[int] = ()
+    bodies: Iterable[tuple[bytes, int]] = ()
+    """A body and its rank for each position. Lazy, since a long template makes them far larger than their rows."""
+    sampled: bool = False
+    sort_from: int = 0
 
 
 class Mode(ABC):
@@ -50,6 +62,10 @@ class Mode(ABC):
         self.model = model
         self.schema = schema
         self.scratch = scratch
+
+    def draft_plain(self, batch: Batch) -> PlainDrafts:
+        """What `draft` would give, but faster, for any unmarked rows that cannot fail. `draft` gets the others."""
+        return PlainDrafts()
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:  # noqa: B027
         """Told of the rows that `draft` gets next, so that it can read what they name all at once."""

@@ -7,10 +7,11 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from rowmill.datasets import Batch
 from rowmill.errors import RowError
 from rowmill.exchange import Model
 from rowmill.job import Job
-from rowmill.modes.base import Draft, Mode
+from rowmill.modes.base import Draft, Mode, PlainDrafts
 from rowmill.modes.prompt import Prompt, encode
 
 _FLOATS = pa.list_(pa.float32())
@@ -25,14 +26,23 @@ class _Encode(Mode):
         self.columns = list(self._prompt.columns)
         self.settings = {"truncate": True} if job.truncate else {}
 
+    def draft_plain(self, batch: Batch) -> PlainDrafts:
+        positions, texts = self._prompt.render_plain(batch)
+        return PlainDrafts(positions, map(_body_and_rank, texts))
+
     def draft(self, row: dict[str, Any]) -> Draft | None:
         text = self._prompt.render(row)
         if text is None:
             return None
         if not isinstance(text, str):
             raise RowError(f"invalid input: mode {self.job.mode} takes text, not a list")
-        # Neighbours then need little padding, and a batch that is too large for the device shows at the start.
-        return Draft(encode({"text": text}), rank=-len(text))
+        body, rank = _body_and_rank(text)
+        return Draft(body, rank=rank)
+
+
+def _body_and_rank(text: str) -> tuple[bytes, int]:
+    # Longest first: neighbours need little padding, and a batch that is too large for the device shows at the start.
+    return encode({"text": text}), -len(text)
 
 
 class Classify(_Encode):

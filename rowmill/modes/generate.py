@@ -7,10 +7,11 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
+from rowmill.datasets import Batch
 from rowmill.errors import BadJob, RowError
 from rowmill.exchange import Model
 from rowmill.job import Job
-from rowmill.modes.base import Draft, Mode
+from rowmill.modes.base import Draft, Mode, PlainDrafts
 from rowmill.modes.prompt import Prompt, encode, find_column
 from rowmill.modes.structured import Structure
 
@@ -53,6 +54,13 @@ class Generate(Mode):
         # Most rows are plain text, whose bodies differ only in that text.
         self._before, _, self._after = self.witness.rpartition(b'"Say OK."')
         self._shared_bytes = len(self._before) + len(encode(self._prompt.fixed_start)) - 1
+
+    def draft_plain(self, batch: Batch) -> PlainDrafts:
+        if self._image_column:
+            return PlainDrafts()
+        positions, texts = self._prompt.render_plain(batch)
+        bodies = ((b"%b%b%b" % (self._before, encode(text), self._after), 0) for text in texts)
+        return PlainDrafts(positions, bodies, self._sampled, self._shared_bytes)
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:
         if self._image_column:

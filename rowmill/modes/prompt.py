@@ -1,18 +1,20 @@
 """What a row says to the model: the job's template filled in, or one of its columns."""
 
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
-from rowmill.datasets import jsontext, match_column
+from rowmill.datasets import Batch, jsontext, match_column
 from rowmill.errors import BadJob, InputRefused, RowError, did_you_mean
 from rowmill.job import Job
 from rowmill.modes.template import Template
 from rowmill.secrets import redact
 
 DEFAULT_COLUMN = "input"
+_NUMBERS = (int, float)
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -82,6 +84,21 @@ class Prompt:
         if isinstance(value, dict | bytes):
             raise RowError(f"invalid input: {self.columns[0]} is not text, a list of messages or a list of token ids")
         return value if isinstance(value, str | list) else str(value)
+
+    def render_plain(self, batch: Batch) -> tuple[Sequence[int], Iterable[str]]:
+        """The positions of the unmarked rows whose columns all hold text or a number, and what `render` gives them."""
+        fill = self._template.fill if self._template else str
+        if fill is None or not self.columns:
+            return (), ()
+        columns = [batch.values(name) for name in self.columns]
+        positions = [at for at in range(len(batch)) if at not in batch.problems]
+        for column in columns:
+            positions = [
+                at
+                for at in positions
+                if ((value and not value.isspace()) if type(value := column[at]) is str else type(value) in _NUMBERS)
+            ]
+        return positions, map(fill, *([column[at] for at in positions] for column in columns))
 
     def render_blank(self) -> str:
         """What is left of the prompt when its columns are empty."""

@@ -1,7 +1,7 @@
 """A prompt template in sandboxed Jinja. Row text is only ever a value in it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jinja2
@@ -63,6 +63,11 @@ class Template:
         first = self._tree.body[0] if self._tree.body else None
         text = first.nodes[0] if isinstance(first, nodes.Output) else None
         return text.data if isinstance(text, nodes.TemplateData) else ""
+
+    @property
+    def fill(self) -> Callable[..., str] | None:
+        """For a template that only fills in blanks: `render` for values that are not None, given one by one."""
+        return None if self._format is None else self._format.format
 
     def outline(self) -> list[str | int]:
         """Its fixed texts and its columns, as positions in `names`, in the order in which they are written."""

@@ -1,5 +1,6 @@
 """Renders and keys every row."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -11,8 +12,8 @@ import pyarrow.parquet as pq
 from rowmill import sql
 from rowmill.datasets import Batch, Snapshot
 from rowmill.errors import RowError
-from rowmill.modes import Mode
-from rowmill.plan.keys import key_of
+from rowmill.modes import Mode, PlainDrafts
+from rowmill.plan.keys import key_of, plain_key
 
 EMPTY = "empty: the row has nothing to ask"
 
@@ -50,14 +51,33 @@ class Drafts:
             pq.ParquetWriter(self.folder / "unasked.parquet", _UNASKED) as unasked,
         ):
             for batch in snapshot.batches(mode.columns):
-                asked, skipped = self._draft(batch, mode, job_digest, bodies)
+                plain, skipped = mode.draft_plain(batch), list[tuple[int, str]]()
+                asked = self._key_plain(plain, batch.start, job_digest, bodies)
+                if len(asked) < len(batch):
+                    others, skipped = self._draft(batch, set(plain.positions), mode, job_digest, bodies)
+                    asked += others
+                self.count += len(asked)
                 if asked:
                     drafts.write_table(pa.table(list(zip(*asked, strict=True)), schema=_DRAFTS))
                 if skipped:
                     unasked.write_table(pa.table(list(zip(*skipped, strict=True)), schema=_UNASKED))
 
+    def _key_plain(
+        self, plain: PlainDrafts, start: int, job_digest: bytes, bodies: BinaryIO
+    ) -> list[tuple[object, ...]]:
+        asked: list[tuple[object, ...]] = []
+        at, sampled, sort_from = bodies.tell(), plain.sampled, plain.sort_from
+        for position, (body, rank) in zip(plain.positions, plain.bodies, strict=True):
+            size, prefix = bodies.write(body), body[sort_from:]
+            if len(prefix) > _HEAD:
+                prefix = _shortened(prefix)
+            asked.append((start + position, plain_key(job_digest, body), sampled, rank, prefix, at, size, None, None))
+            at += size
+        self.any_sampled |= sampled and bool(asked)
+        return asked
+
     def _draft(
-        self, batch: Batch, mode: Mode, job_digest: bytes, bodies: BinaryIO
+        self, batch: Batch, done: Set[int], mode: Mode, job_digest: bytes, bodies: BinaryIO
     ) -> tuple[list[tuple[object, ...]], list[tuple[int, str]]]:
         asked: list[tuple[object, ...]] = []
         skipped = []
@@ -65,6 +85,8 @@ class Drafts:
         records = batch.records()
         mode.read_ahead([record for at, record in enumerate(records) if at not in problems] if problems else records)
         for row, record in enumerate(records, batch.start):
+            if row - batch.start in done:
+                continue
             try:
                 if problems and row - batch.start in problems:
                     raise RowError(problems[row - batch.start])
@@ -85,7 +107,6 @@ class Drafts:
             asked.append((row, key_of(job_digest, draft), sampled, rank, prefix, at, size, route, attachments))
             at += size
             self.any_sampled |= sampled
-        self.count += len(asked)
         return asked, skipped
 
 

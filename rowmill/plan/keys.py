@@ -20,8 +20,12 @@ def job_digest(run: Run, mode: Mode) -> bytes:
 
 def key_of(job: bytes, draft: Draft) -> bytes:
     if draft.route or draft.scope:
-        return sha256(job + f"{draft.scope}\n{draft.route or ''}\n".encode() + draft.body).digest()[:KEY_BYTES]
-    return sha256(job + draft.body).digest()[:KEY_BYTES]
+        return plain_key(job, f"{draft.scope}\n{draft.route or ''}\n".encode() + draft.body)
+    return plain_key(job, draft.body)
+
+
+def plain_key(job: bytes, body: bytes) -> bytes:
+    return sha256(job + body).digest()[:KEY_BYTES]
 
 
 def seed_of(run: Run, body: bytes, occurrence: int, round: int) -> int:
