@@ -1,6 +1,7 @@
 """Text from a language model."""
 
 import json
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ class Generate(Mode):
         if self._image_column:
             return PlainDrafts()
         positions, texts = self._prompt.render_plain(batch)
-        bodies = ((b"%b%b%b" % (self._before, encode(text), self._after), 0) for text in texts)
+        bodies = zip(map(self._text_body, texts), repeat(0))
         return PlainDrafts(positions, bodies, self._sampled, self._shared_bytes)
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:
@@ -76,8 +77,7 @@ class Generate(Mode):
             if not self._prompt.columns:
                 return None
         if type(content) is str:
-            body = b"%b%b%b" % (self._before, encode(content), self._after)
-            return Draft(body, None, None, self._sampled, 0, "", self._shared_bytes)
+            return Draft(self._text_body(content), None, None, self._sampled, 0, "", self._shared_bytes)
         return None if content is None else Draft(encode(self._body(content)), sampled=self._sampled)
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
@@ -85,6 +85,9 @@ class Generate(Mode):
         if self._structure:
             answers = [self._structure.parse(text) for text in answers]
         return (answers if self.job.sampling.n > 1 else answers[0],)
+
+    def _text_body(self, text: str) -> bytes:
+        return b"%b%b%b" % (self._before, encode(text), self._after)
 
     def _body(self, content: str | list[Any]) -> dict[str, Any]:
         if isinstance(content, str):

@@ -86,10 +86,12 @@ class Prompt:
         return value if isinstance(value, str | list) else str(value)
 
     def render_plain(self, batch: Batch) -> tuple[Sequence[int], Iterable[str]]:
-        """The positions of the unmarked rows whose columns all hold text or a number, and what `render` gives them."""
+        """The positions of unmarked rows whose columns all hold text or a number, and what `render` gives them."""
         fill = self._template.fill if self._template else str
         if fill is None or not self.columns:
             return (), ()
+        if any(pa.types.is_nested(batch.schema.field(name).type) for name in self.columns):
+            return (), ()  # Messages and token ids are left to `render`, and are costly to convert twice.
         columns = [batch.values(name) for name in self.columns]
         positions = [at for at in range(len(batch)) if at not in batch.problems]
         for column in columns:
