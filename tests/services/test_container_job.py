@@ -36,6 +36,16 @@ def start_pod(root, bucket, vllm):
     return subprocess.Popen(command, cwd=root, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+def answers_in(bucket):
+    """How many answers the store has, or None while its files are being folded."""
+    try:
+        files = bucket.fs.glob(f"{bucket.url}/store/answers/*/*.parquet")
+        tables = [pq.read_table(file, columns=["key"], filesystem=bucket.fs) for file in files]
+    except FileNotFoundError:
+        return None
+    return len({key for table in tables for key in table["key"].to_pylist()})
+
+
 def test_a_replaced_pod_resumes_from_the_bucket(tmp_path):
     texts = [f"review {number}" for number in range(3000)]
     texts[2500] += " HANG"
@@ -47,13 +57,16 @@ def test_a_replaced_pod_resumes_from_the_bucket(tmp_path):
         with start_pod(tmp_path / "first", bucket, vllm) as pod:
             try:
                 poll(lambda: pod.poll() is not None or any("HANG" in prompt for prompt in vllm.prompts))
+                assert pod.poll() is None, pod.stderr.read()
+                answered = next(number for number, prompt in enumerate(vllm.prompts) if "HANG" in prompt)
+                # The engine still owes the answers to what came before HANG, and a stop does not wait for them.
+                poll(lambda: answers_in(bucket) == answered, what="the answers to reach the bucket")
             finally:
                 pod.terminate()
             _, said = pod.communicate()
         assert pod.returncode == 1 and "Stopped" in said, said
         assert not vllm.living()
         before = vllm.prompts
-        answered = next(number for number, prompt in enumerate(before) if "HANG" in prompt)
 
         with start_pod(tmp_path / "second", bucket, vllm) as pod:
             printed, said = pod.communicate()

@@ -19,6 +19,7 @@ from rowmill.errors import EngineDown
 from rowmill.infer import watching
 from support import slotted_vllm
 from support.embedded import CHAT
+from support.fake_vllm import is_alive
 from support.processes import start_rowmill, wait_for
 from support.ray_cluster import ray_cluster
 from support.rows import reviews, write_rows
@@ -85,8 +86,7 @@ class Engines:
 
     @property
     def alive(self):
-        pids = [pid for pid in slotted_vllm.diaries(self.diary) if psutil.pid_exists(pid)]
-        return [pid for pid in pids if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
+        return [pid for pid in slotted_vllm.diaries(self.diary) if is_alive(pid)]
 
     def __enter__(self):
         self._thread = ThreadPoolExecutor(1)
