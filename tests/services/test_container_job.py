@@ -15,6 +15,9 @@ from support.processes import BIN
 
 pytestmark = pytest.mark.services
 
+IN_FLIGHT = 2048
+"""The vllm engine's default."""
+
 
 def start_pod(root, bucket, vllm):
     """Each volume becomes a new folder under `root`, and `vllm` is on PATH as it is in the image."""
@@ -36,18 +39,8 @@ def start_pod(root, bucket, vllm):
     return subprocess.Popen(command, cwd=root, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def answers_in(bucket):
-    """How many answers the store has, or None while its files are being folded."""
-    try:
-        files = bucket.fs.glob(f"{bucket.url}/store/answers/*/*.parquet")
-        tables = [pq.read_table(file, columns=["key"], filesystem=bucket.fs) for file in files]
-    except FileNotFoundError:
-        return None
-    return len({key for table in tables for key in table["key"].to_pylist()})
-
-
 def test_a_replaced_pod_resumes_from_the_bucket(tmp_path):
-    texts = [f"review {number}" for number in range(3000)]
+    texts = [f"review {number}" for number in range(4000)]
     texts[2500] += " HANG"
     vllm = FakeVllm(tmp_path / "vllm")
     with s3_bucket(tmp_path) as bucket:
@@ -59,8 +52,8 @@ def test_a_replaced_pod_resumes_from_the_bucket(tmp_path):
                 poll(lambda: pod.poll() is not None or any("HANG" in prompt for prompt in vllm.prompts))
                 assert pod.poll() is None, pod.stderr.read()
                 answered = next(number for number, prompt in enumerate(vllm.prompts) if "HANG" in prompt)
-                # The engine still owes the answers to what came before HANG, and a stop does not wait for them.
-                poll(lambda: answers_in(bucket) == answered, what="the answers to reach the bucket")
+                # Once hung requests fill the window, every earlier answer has arrived, and the stop must store it.
+                poll(lambda: len(vllm.prompts) == answered + IN_FLIGHT, what="a full window")
             finally:
                 pod.terminate()
             _, said = pod.communicate()
