@@ -24,7 +24,7 @@ from support.ray_cluster import ray_cluster
 from support.rows import read_rows, reviews, write_rows
 
 
-class Rates(NamedTuple):
+class RateLimiter(NamedTuple):
     """Rows a second. The first two are by the engines' own clocks."""
 
     steady: float
@@ -35,7 +35,7 @@ class Rates(NamedTuple):
     """The flow from start to end, with the start of replicas and engines."""
 
 
-def measure(folder: Path, address: str, replicas: int, options: argparse.Namespace) -> Rates:
+def measure(folder: Path, address: str, replicas: int, options: argparse.Namespace) -> RateLimiter:
     from rowmill import Job
     from rowmill.flows import infer_dataset
 
@@ -66,7 +66,7 @@ def measure(folder: Path, address: str, replicas: int, options: argparse.Namespa
     if length <= 0:
         sys.exit("The engines never all worked at once. Try more --rows.")
     steady = sum(start <= at < start + length for at in times) / length
-    return Rates(steady, len(rows) / (max(times) + options.seconds - min(times)), len(rows) / whole)
+    return RateLimiter(steady, len(rows) / (max(times) + options.seconds - min(times)), len(rows) / whole)
 
 
 def main() -> None:

@@ -21,11 +21,12 @@ import orjson
 import psutil
 from instant_server import MODEL, InstantServer, instant_server
 
-from rowmill import Job, datasets
-from rowmill.exchange import Answer
+from rowmill import Job
+from rowmill import data as datasets
+from rowmill._util.scratch import scratch_folder
+from rowmill.pipeline.run import Run
 from rowmill.plan import make_plan
-from rowmill.run import Run
-from rowmill.scratch import scratch_folder
+from rowmill.types import Answer
 
 LABEL = re.compile(rb"row-\d+")
 STAGES = ("ingest", "plan", "merge", "publish")
@@ -54,7 +55,7 @@ def fill_store(job: Job) -> None:
                 (request, Answer(b'["%b"]' % LABEL.search(request.body)[0], "stop", 50, 4))
                 for request in chunk.requests(run)
             ]
-            run.shelf.add(answered, plan.max_tokens)
+            run.cache.add(answered, plan.max_tokens)
 
 
 def measure(source: Path, rows: int, server: InstantServer, stored: bool, folder: Path) -> harness.Sample:

@@ -18,7 +18,7 @@ import harness
 import vllm_bench
 
 from rowmill.engines.model_files import model_file
-from rowmill.exchange import Model
+from rowmill.types import Model
 
 PROMPT = "{context}\n\nAnswer in a few words: {question}"
 BLOCK = 32

@@ -15,8 +15,8 @@ from typing import Any
 
 import harness
 
-from rowmill.child import Child, private_folder
-from rowmill.engines.vllm_server import as_flags, find_vllm
+from rowmill._util.child import Child, private_folder
+from rowmill.engines.vllm.server import as_flags, find_vllm
 from support import vllm as cpu
 
 METHOD = """

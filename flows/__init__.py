@@ -2,7 +2,7 @@
 
 import os
 
-from rowmill.quiet import prefect_defaults
+from rowmill._util.telemetry import prefect_defaults
 
 # Prefect reads its settings when it is first imported.
 os.environ.update(prefect_defaults())

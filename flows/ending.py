@@ -4,13 +4,13 @@ import logging
 
 from prefect.events import emit_event
 
+from rowmill._util.humanize import count
+from rowmill._util.secrets import redact
 from rowmill.errors import InputRefused, OutputRejected, RowmillError
 from rowmill.flows.run_page import RunPage
-from rowmill.output.record import Record
-from rowmill.run import Run
-from rowmill.secrets import redact
-from rowmill.validation.report import REPORT, UNPUBLISHED_REPORT, Account, to_html, to_markdown
-from rowmill.words import count
+from rowmill.pipeline.manifest import Record
+from rowmill.pipeline.run import Run
+from rowmill.report import REPORT, UNPUBLISHED_REPORT, ReportData, to_html, to_markdown
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def announce(run: Run, page: RunPage, error: BaseException | None) -> None:
 def _announce(run: Run, page: RunPage, error: BaseException | None) -> None:
     status, targets, record = _status(error), run.targets, Record(run)
     output, place = targets.output.url, targets.beside(UNPUBLISHED_REPORT if error else REPORT)
-    account = Account(record.read() | record.manifest(status), output, _explain(error))
+    account = ReportData(record.read() | record.manifest(status), output, _explain(error))
     written: list[str] = []
 
     def write_report() -> None:
@@ -50,7 +50,7 @@ def _announce(run: Run, page: RunPage, error: BaseException | None) -> None:
     page.later("The run's summary", add_summary)
 
 
-def _emit(run: Run, key: str, account: Account, report: str | None) -> None:
+def _emit(run: Run, key: str, account: ReportData, report: str | None) -> None:
     # An automation that chains on an output must not fire for a trial of it.
     subject = _SUBJECTS[account.status] if run.limit is None else "sample"
     published = account.status == "published"

@@ -9,7 +9,7 @@ from rowmill.flows.approval import require_ui, wait_for_approval
 from rowmill.flows.form import JobForm
 from rowmill.flows.running import running
 from rowmill.job import Job
-from rowmill.output.summary import summary
+from rowmill.report.summary import summary
 
 
 def _stages(job: Job, **options: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import Field
 from rowmill.errors import BadJob
 from rowmill.flows.infer import infer_dataset
 from rowmill.flows.logs import logging_to_prefect
-from rowmill.job.loading import load_job
+from rowmill.job.job_file import load_job
 
 
 # No parameter is optional in type, since the UI would hide it behind two tabs.

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
+from rowmill._util.secrets import redact
 from rowmill.errors import RowmillError
-from rowmill.secrets import redact
 
 _FINISHED_WELL = ("Finished in state Completed", "Finished in state Cached")
 _runs: set[str] = set()

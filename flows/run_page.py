@@ -15,9 +15,9 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 
-from rowmill.infer import Progress
-from rowmill.run import Run
-from rowmill.secrets import redact
+from rowmill._util.secrets import redact
+from rowmill.executors import Progress
+from rowmill.pipeline.run import Run
 
 log = logging.getLogger(__name__)
 

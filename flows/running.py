@@ -11,20 +11,23 @@ from typing import Any
 from prefect.blocks.system import Secret
 from prefect.context import FlowRunContext
 
-from rowmill import cluster, secrets, validation
+from rowmill import validation
+from rowmill._util import secrets
+from rowmill._util.scratch import scratch_folder
 from rowmill.errors import BadJob
+from rowmill.executors import ray as cluster
+from rowmill.executors import watching
 from rowmill.flows import ending, scheduling
 from rowmill.flows.logs import logging_to_prefect
 from rowmill.flows.run_page import RunPage
-from rowmill.infer import watching
 from rowmill.job import Job
 from rowmill.job.dates import has_date
-from rowmill.output.record import Record
-from rowmill.run import Run
-from rowmill.scratch import scratch_folder
-from rowmill.targets import Targets
+from rowmill.job.split import check_settings
+from rowmill.output.targets import Targets
+from rowmill.pipeline.manifest import Record
+from rowmill.pipeline.run import Run
+from rowmill.report import REPORT
 from rowmill.tasks.stage import hiding_secrets
-from rowmill.validation.report import REPORT
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ _WAIT_SECONDS_WHEN_STOPPED = 2
 def running(job: Job, *, fresh: bool = False, day: date | None = None, **options: Any) -> Iterator[Run]:
     context = FlowRunContext.get()
     assert context is not None and context.flow_run is not None
-    validation.preload(job)
+    validation.preload(check_settings(job))
     with hiding_secrets(), logging_to_prefect(), scratch_folder(job.scratch) as scratch:
         run = _prepare(context, job, scratch, fresh, day, options)
         page, flow_run = RunPage(context, run), context.flow_run

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 
+from rowmill.types import Failure
+
 
 class RowmillError(Exception):
     """An expected failure: its message is all that a user needs."""
@@ -37,23 +39,35 @@ class EngineDown(RowmillError):
     """Nothing can work: stop, keep what is stored and blame no row."""
 
 
-class RowError(Exception):
-    """This row is bad: record why and go on. The message starts with its kind, as in `too long: ...`."""
+class RequestError(Exception):
+    """One request got no answer. What happens next depends on the subclass."""
+
+    def __init__(self, kind: str, detail: str, status: int | None = None) -> None:
+        super().__init__(kind, detail, status)
+        # Details quote users' text, which may hold half a surrogate pair that no file could store.
+        self.failure = Failure(kind, detail.encode(errors="replace").decode(), status)
+
+    def __str__(self) -> str:
+        return str(self.failure)
 
 
-class RetryLater(Exception):
-    """Try again. The message starts with its kind, as in `HTTP 500: ...`."""
+class RowError(RequestError):
+    """This row is bad: record why and go on."""
+
+
+class RetryLater(RequestError):
+    """Try again."""
 
 
 class Unreachable(RetryLater):
-    """The server never looked at the request."""
+    """The model never saw the request: there was no connection, or only a gateway replied."""
 
 
 class Throttled(RetryLater):
     """The server wants fewer requests, and none for `seconds` if it says so."""
 
-    def __init__(self, message: str, seconds: float | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, kind: str, detail: str, status: int | None = None, *, seconds: float | None = None) -> None:
+        super().__init__(kind, detail, status)
         self.seconds = seconds
 
 

@@ -9,19 +9,19 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import AsyncClientContext, TaskRunContext
 
-from rowmill.cluster import check_job
-from rowmill.infer import Runner
-from rowmill.infer.loop import run_until_signal
-from rowmill.output.record import Record
+from rowmill.executors import Runner
+from rowmill.executors.loop import run_until_signal
+from rowmill.executors.ray import check_job
+from rowmill.pipeline.manifest import Record
+from rowmill.pipeline.run import Run
 from rowmill.plan import Chunk, Plan
-from rowmill.run import Run
 from rowmill.tasks.history import count_task_run
 from rowmill.tasks.stage import timed
 
 if TYPE_CHECKING:
-    from rowmill.cluster.runner import ClusterRunner
+    from rowmill.executors.ray.executor import RayExecutor
 
-_runner: ContextVar["Runner | ClusterRunner"] = ContextVar("runner")
+_runner: ContextVar["Runner | RayExecutor"] = ContextVar("runner")
 
 
 def _cache_key(context: TaskRunContext, parameters: dict[str, Any]) -> str:
@@ -75,13 +75,13 @@ async def _infer(run: Run, plan: Plan) -> None:
     Record(run).add(chunks={"total": len(tasks), "cached": sum(task.result() for task in tasks)})
 
 
-def _create_runner(run: Run, plan: Plan) -> "Runner | ClusterRunner":
+def _create_runner(run: Run, plan: Plan) -> "Runner | RayExecutor":
     if not (run.job.cluster.address and plan.missing):
         return Runner(run, plan)
     check_job(run)
-    from rowmill.cluster.runner import ClusterRunner
+    from rowmill.executors.ray.executor import RayExecutor
 
-    return ClusterRunner(run, plan)
+    return RayExecutor(run, plan)
 
 
 async def _in_order(plan: Plan) -> AsyncIterator[Chunk]:

@@ -4,35 +4,37 @@ import logging
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rowmill import datasets, validation
-from rowmill.datasets import Snapshot
+from rowmill import data as datasets
+from rowmill import validation
+from rowmill.data import Table
 from rowmill.errors import OutputRejected
+from rowmill.job.split import check_settings
 from rowmill.output import merge as merging
 from rowmill.output import publish as publishing
 from rowmill.output.formatters import formatted
-from rowmill.output.record import Record
+from rowmill.pipeline.manifest import Record
+from rowmill.pipeline.run import Run
 from rowmill.plan import Plan
-from rowmill.run import Run
-from rowmill.store.claims import release_older
-from rowmill.store.folding import fold
+from rowmill.report import UNPUBLISHED_REPORT, survey
+from rowmill.store.compaction import compact
+from rowmill.store.gc_roots import release_older
 from rowmill.store.tags import Tags
 from rowmill.tasks.preparing import record_verdict
 from rowmill.tasks.stage import stage
-from rowmill.validation.report import UNPUBLISHED_REPORT, survey
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Merged:
-    table: Snapshot
+    table: Table
     """The input's columns and the added ones, which is what the checks see."""
     files: tuple[str, ...]
     """The output as it will be published."""
 
 
 @stage
-def merge(run: Run, snapshot: Snapshot, plan: Plan) -> Merged:
+def merge(run: Run, snapshot: Table, plan: Plan) -> Merged:
     table, counts = merging.merge(run, snapshot, plan)
     Record(run).add(**asdict(counts))
     mode = run.mode(snapshot.schema)
@@ -50,13 +52,13 @@ def merge(run: Run, snapshot: Snapshot, plan: Plan) -> Merged:
 
 @stage
 def check_output(run: Run, merged: Merged) -> None:
-    verdict = validation.check_output(run.job, merged.table)
+    verdict = validation.check_output(check_settings(run.job), merged.table)
     record_verdict(run, "output", verdict)
     if not verdict.passed:
         aside = run.targets.variant("rejected")
         Record(run).add(report=run.targets.beside(UNPUBLISHED_REPORT).url)
         publishing.publish(merged.files, aside, Record(run).manifest("rejected"))
-        fold(run.shelf)
+        compact(run.cache)
         raise OutputRejected(
             f"{run.targets.output} was not published, because it breaks its checks.\n{verdict.describe()}\n"
             f"It is kept in {aside.output}. Fix the job or its checks and run again: stored answers are not paid twice."
@@ -70,5 +72,5 @@ def publish(run: Run, plan_digest: str, merged: Merged) -> dict[str, Any]:
         Tags(run.store, run.lineage).finish(run.tag)
     publishing.withdraw(run.targets.variant("rejected"))
     release_older(run.store, run.claimant, plan_digest)
-    fold(run.shelf)
+    compact(run.cache)
     return manifest

@@ -3,28 +3,32 @@
 import logging
 from dataclasses import asdict
 
-from rowmill import datasets, validation
-from rowmill.datasets import Snapshot
+from rowmill import data as datasets
+from rowmill import validation
+from rowmill._util.secrets import redact
+from rowmill.data import Table
+from rowmill.job.split import input_settings
 from rowmill.modes.prompt import wanted_columns
-from rowmill.output.record import Record
+from rowmill.pipeline.manifest import Record
+from rowmill.pipeline.preflight import judge_input, refuse_unless_passed
+from rowmill.pipeline.run import Run
 from rowmill.plan import Plan, make_plan
-from rowmill.run import Run
-from rowmill.secrets import redact
 from rowmill.tasks.stage import stage
-from rowmill.validation.admission import judge_input, refuse_unless_passed
 
 log = logging.getLogger(__name__)
 
 
 @stage
-def ingest(run: Run) -> Snapshot:
-    snapshot = datasets.ingest(run.job, run.folder("input"), limit=run.limit, columns=wanted_columns(run.job))
+def ingest(run: Run) -> Table:
+    snapshot = datasets.ingest(
+        input_settings(run.job), run.folder("input"), limit=run.limit, columns=wanted_columns(run.job)
+    )
     Record(run).add(input={"path": redact(run.job.input), "files": snapshot.files, "sha256": snapshot.digest})
     return snapshot
 
 
 @stage
-def check_input(run: Run, snapshot: Snapshot) -> Snapshot:
+def check_input(run: Run, snapshot: Table) -> Table:
     verdict, snapshot = judge_input(run, snapshot)
     record_verdict(run, "input", verdict)
     refuse_unless_passed(run, verdict)
@@ -32,7 +36,7 @@ def check_input(run: Run, snapshot: Snapshot) -> Snapshot:
 
 
 @stage
-def plan(run: Run, snapshot: Snapshot) -> Plan:
+def plan(run: Run, snapshot: Table) -> Plan:
     made = make_plan(run, snapshot)
     log.info("%s", made.describe())
     return made

@@ -10,10 +10,10 @@ import duckdb
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from rowmill._util.secrets import redact
 from rowmill.errors import StorageError
-from rowmill.output.record import Record
-from rowmill.run import Run
-from rowmill.secrets import redact
+from rowmill.pipeline.manifest import Record
+from rowmill.pipeline.run import Run
 from rowmill.tasks.history import count_task_run
 
 P = ParamSpec("P")

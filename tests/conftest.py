@@ -64,8 +64,8 @@ def real_vllm(monkeypatch):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("rowmill.infer.asker.FIRST_BACKOFF", 0.01)
-    monkeypatch.setattr("rowmill.files.RETRY_PAUSES", (0.01, 0.01, 0.01))
+    monkeypatch.setattr("rowmill.executors.online.sender.FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("rowmill._util.files.RETRY_PAUSES", (0.01, 0.01, 0.01))
 
 
 class Bench:

@@ -2,27 +2,24 @@
 
 from fractions import Fraction
 
-from rowmill.datasets import Snapshot
-from rowmill.job import Job
+from rowmill.data import Status, Table
+from rowmill.job.settings import CheckSettings
 from rowmill.validation.results import FIRST_ROWS, CheckResult, FailingRow, share, shortened
 
 _ERROR_CHARACTERS = 300
 
 
-def check_budget(job: Job, output: Snapshot) -> CheckResult:
-    column = f"{job.output_column}_error"
+def check_budget(settings: CheckSettings, output: Table) -> CheckResult:
     failed = 0
     first: list[FailingRow] = []
-    for batch in output.batches([column]):
-        errors = batch.arrow().column(column)
-        if errors.null_count == len(errors):
-            continue
-        for row, error in enumerate(errors.to_pylist(), batch.start):
-            if error is not None and not error.startswith("empty:"):
+    for partition in output.partitions([]):
+        for index, failure in partition.failures.items():
+            if partition.status(index) is Status.FAILED:
                 failed += 1
                 if len(first) < FIRST_ROWS:
-                    first.append(FailingRow(row, output.place(row), shortened(error, _ERROR_CHARACTERS)))
-    fraction = job.checks.max_failed_fraction
+                    row = partition.ids[index]
+                    first.append(FailingRow(row, output.place(row), shortened(str(failure), _ERROR_CHARACTERS)))
+    fraction = settings.checks.max_failed_fraction
     # In floating point 0.29 * 100 is less than 29.
     passed = failed <= Fraction(str(fraction)) * output.rows or failed / output.rows == fraction
     detail = f"{share(failed, output.rows, 'row')} failed; at most {100 * fraction:g}% may."

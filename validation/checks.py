@@ -12,8 +12,8 @@ from importlib import import_module
 
 import pyarrow as pa
 
-from rowmill.datasets import Snapshot
-from rowmill.job import Job
+from rowmill.data import Table
+from rowmill.job.settings import CheckSettings
 from rowmill.validation.budget import check_budget
 from rowmill.validation.results import Verdict
 
@@ -22,44 +22,44 @@ from rowmill.validation.results import Verdict
 _LOCK = threading.Lock()
 
 
-def preload(job: Job) -> None:
+def preload(settings: CheckSettings) -> None:
     """Starts the seconds-long import of Great Expectations in the background, if the job will need it."""
-    if (job.checks.input or job.checks.output) and "great_expectations" not in sys.modules:
+    if (settings.checks.input or settings.checks.output) and "great_expectations" not in sys.modules:
         thread = threading.Thread(target=_load_quietly, name="rowmill-preload", daemon=True)
         thread.start()
         # An interpreter that ends while a thread is loading an extension module can crash.
         atexit.register(thread.join)
 
 
-def validate_checks(job: Job, output_schema: pa.Schema | None = None) -> None:
+def validate_checks(settings: CheckSettings, output_schema: pa.Schema | None = None) -> None:
     """Raises BadJob for a check that could never run; with the output's schema, also for one that does not fit it."""
-    if job.checks.input or job.checks.output:
+    if settings.checks.input or settings.checks.output:
         with _great_expectations():
-            from rowmill.validation.judging import vet
+            from rowmill.validation.runner import vet
 
-            vet(job, output_schema)
+            vet(settings, output_schema)
 
 
-def check_input(job: Job, snapshot: Snapshot) -> tuple[Verdict, Snapshot]:
+def check_input(settings: CheckSettings, snapshot: Table) -> tuple[Verdict, Table]:
     """The verdict on the rows that are not marked yet, and the snapshot with what `on_invalid: mark` marked."""
-    if not job.checks.input:
+    if not settings.checks.input:
         return Verdict(), snapshot
     with _great_expectations():
-        from rowmill.validation.judging import judge
+        from rowmill.validation.runner import judge
 
-        results, snapshot = judge(job, "input", snapshot)
+        results, snapshot = judge(settings, "input", snapshot)
     return Verdict(results), snapshot
 
 
-def check_output(job: Job, output: Snapshot) -> Verdict:
+def check_output(settings: CheckSettings, output: Table) -> Verdict:
     """The failure budget, then the output's expectations over all of its rows."""
-    budget = check_budget(job, output)
-    if not job.checks.output:
+    budget = check_budget(settings, output)
+    if not settings.checks.output:
         return Verdict((budget,))
     with _great_expectations():
-        from rowmill.validation.judging import judge
+        from rowmill.validation.runner import judge
 
-        results, _ = judge(job, "output", output)
+        results, _ = judge(settings, "output", output)
     return Verdict((budget, *results))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowmill.datasets import match_column
+from rowmill.data import match_column
 from rowmill.errors import did_you_mean
 from rowmill.validation.column_types import in_words, is_json, is_list
 

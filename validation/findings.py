@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rowmill.validation.check import Check
+from rowmill.validation.expectation import Check
 from rowmill.validation.results import FIRST_ROWS, share, shortened, shown
 
 _READ_BYTES = 1 << 16

@@ -10,11 +10,11 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import types
 
-from rowmill.datasets import JSON
-from rowmill.validation.check import Check
+from rowmill.data import JSON
+from rowmill.validation.column_copy import ColumnCopy
 from rowmill.validation.column_types import is_json, is_text, of_json_value
+from rowmill.validation.expectation import Check
 from rowmill.validation.fields import CannotRun, Field, NoSuchField, encodable
-from rowmill.validation.table import Table
 
 _EXACT_IN_A_FLOAT = 2**53
 
@@ -29,7 +29,7 @@ class Column:
     has_nulls: bool = False
 
     @classmethod
-    def survey(cls, field: Field, table: Table) -> "Column":
+    def survey(cls, field: Field, table: ColumnCopy) -> "Column":
         pieces = (field.read(piece) for piece, _ in table.pieces([field.column]))
         if types.is_integer(field.type) or types.is_boolean(field.type):
             return cls(field, field.type, any(pa.array(values.cells).null_count for values in pieces))
@@ -66,7 +66,9 @@ class Column:
 class Frames:
     """Each pass yields the rows that meet the check's row condition, indexed by row number. No frame is empty."""
 
-    def __init__(self, check: Check, table: Table, fields: dict[str, Field], *, empty_is_null: bool = False) -> None:
+    def __init__(
+        self, check: Check, table: ColumnCopy, fields: dict[str, Field], *, empty_is_null: bool = False
+    ) -> None:
         self.check = check
         self.table = table
         self._empty_is_null = empty_is_null

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from rowmill import sql
+from rowmill._util import sql
 from rowmill.validation.findings import Finding
 from rowmill.validation.frames import Frames
 from rowmill.validation.results import shown

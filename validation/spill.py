@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowmill import sql
+from rowmill._util import sql
 
 _BLOCK = 1 << 20
 

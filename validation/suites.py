@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import yaml
 
+from rowmill._util.files import Location
+from rowmill._util.secrets import redact
 from rowmill.errors import BadJob, StorageError, did_you_mean
-from rowmill.files import Location
-from rowmill.job import Job
-from rowmill.job.loading import parse_yaml
-from rowmill.secrets import redact
-from rowmill.validation.check import Check
+from rowmill.job.job_file import parse_yaml
+from rowmill.job.settings import CheckSettings
+from rowmill.validation.expectation import Check
 from rowmill.validation.ready import READY
 
 Side = Literal["input", "output"]
@@ -22,19 +22,19 @@ _ALSO_SAVED = ("rendered_content", "success_on_last_run", "ge_cloud_id")
 _EXAMPLE = "{type: expect_column_values_to_be_unique, kwargs: {column: id}}"
 
 
-def load_checks(job: Job, side: Side) -> list[Check]:
+def load_checks(settings: CheckSettings, side: Side) -> list[Check]:
     """Raises BadJob."""
-    entries = getattr(job.checks, side)
+    entries = getattr(settings.checks, side)
     checks: list[Check] = []
     for number, entry in enumerate([entries] if isinstance(entries, str) else entries, 1):
         try:
-            checks += _of_entry(job, side, {"suite": entry} if isinstance(entry, str) else entry)
+            checks += _of_entry(settings, side, {"suite": entry} if isinstance(entry, str) else entry)
         except ValueError as error:
             raise BadJob(f"checks.{side}, entry {number}: {error}") from error
     return checks
 
 
-def _of_entry(job: Job, side: Side, entry: dict[str, Any]) -> list[Check]:
+def _of_entry(settings: CheckSettings, side: Side, entry: dict[str, Any]) -> list[Check]:
     if "expectations" in entry:
         return list(_of_suite("the suite", entry, {}))
     if "suite" not in entry:
@@ -43,14 +43,14 @@ def _of_entry(job: Job, side: Side, entry: dict[str, Any]) -> list[Check]:
     parameters = {key: value for key, value in entry.items() if key != "suite"}
     if name in READY:
         severity = parameters.pop("severity", "critical")
-        return [_of_expectation(one | {"severity": severity}, {}) for one in _ready(job, side, name, parameters)]
+        return [_of_expectation(one | {"severity": severity}, {}) for one in _ready(settings, side, name, parameters)]
     if "." not in name and "/" not in name:
         hint = f" Write an expectation as {_EXAMPLE}." if name.startswith("expect_") else did_you_mean(name, READY)
         raise ValueError(f"there is no ready suite {name}: they are {', '.join(READY)}.{hint}")
-    return list(_of_suite(redact(name), _read(job, name), parameters))
+    return list(_of_suite(redact(name), _read(settings, name), parameters))
 
 
-def _ready(job: Job, side: Side, name: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
+def _ready(settings: CheckSettings, side: Side, name: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:
     if side == "input":
         raise ValueError(f"{name} judges answers. Move it to checks.output.")
     takes = dict(list(inspect.signature(READY[name]).parameters.items())[1:])
@@ -58,11 +58,11 @@ def _ready(job: Job, side: Side, name: str, parameters: dict[str, Any]) -> list[
     for key, parameter in takes.items():
         if parameter.default is parameter.empty and key not in parameters:
             raise ValueError(f"{name} needs {key}. Write it as {{suite: {name}, {key}: [...]}}.")
-    return READY[name](job.output_column, **parameters)
+    return READY[name](settings.output_column, **parameters)
 
 
-def _read(job: Job, path: str) -> Any:
-    location = Location.of(path, job.storage_options)
+def _read(settings: CheckSettings, path: str) -> Any:
+    location = Location.of(path, settings.storage_options)
     try:
         content = location.read()
         return parse_yaml(content) if path.lower().endswith((".yaml", ".yml")) else json.loads(content)

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rowmill.datasets import match_column
-from rowmill.validation.check import number
+from rowmill.data import match_column
 from rowmill.validation.column_types import is_number
 from rowmill.validation.evaluator import Evaluator
+from rowmill.validation.expectation import number
 from rowmill.validation.findings import Finding, Tally
 from rowmill.validation.frames import Frames
 from rowmill.validation.results import shown

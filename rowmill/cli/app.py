@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from rowmill._util.imports import load
+from rowmill._util.secrets import redact
 from rowmill.errors import RowmillError
-from rowmill.loading import load
-from rowmill.secrets import redact
 
 log = logging.getLogger("rowmill.cli.traceback")
 
@@ -32,7 +32,11 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return load(f"rowmill.cli.{cmd_name}:{cmd_name}") if cmd_name in _COMMANDS else None
+        return (
+            load(f"rowmill.cli.{'compat.' * (cmd_name in ('infer', 'requests'))}{cmd_name}:{cmd_name}")
+            if cmd_name in _COMMANDS
+            else None
+        )
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -17,7 +17,7 @@ def check(job: Job, limit: int | None, show: int, log_file: str | None, debug: b
     Needs no model and no Prefect server, and writes nothing. Exit codes: 0 ready, 2 bad job, 3 input refused.
     """
     Console(log_file, debug)
-    from rowmill.validation.preview import preview
+    from rowmill.pipeline.preview import preview
 
     for line in preview(job, limit=limit, show=show):
         click.echo(line)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from rowmill._util.secrets import redact
 from rowmill.errors import BadJob
-from rowmill.secrets import redact
 
 if TYPE_CHECKING:
-    from rowmill.infer import Progress
+    from rowmill.executors import Progress
 
 F = TypeVar("F", bound=Callable[..., Any])
 

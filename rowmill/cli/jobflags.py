@@ -11,7 +11,7 @@ import yaml
 
 from rowmill.errors import BadJob, did_you_mean
 from rowmill.job import Job
-from rowmill.job.loading import load_job, parse_yaml
+from rowmill.job.job_file import load_job, parse_yaml
 from rowmill.job.section import Section
 
 

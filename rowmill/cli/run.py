@@ -10,6 +10,7 @@ import click
 from rowmill.cli.console import Console, log_options
 from rowmill.cli.jobflags import JobCommand
 from rowmill.job import Job
+from rowmill.job.split import check_settings
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +33,18 @@ def run(job: Job, as_json: bool, log_file: str | None, debug: bool, **options: A
 
 def run_job(job: Job, console: Console, **options: Any) -> dict[str, Any]:
     """Runs the flow with a progress bar and a summary. `options` are the flow's other parameters."""
-    from rowmill.cli.embedded import prefect_api
+    from rowmill.flows.embedded_server import prefect_api
 
     # Imports and batches of rows make millions of objects, none of them garbage, and each collection walks them all.
     gc.set_threshold(50_000, 20, 20)
     with prefect_api() as wait_for_server:
+        from rowmill.executors import watching
         from rowmill.flows import infer_dataset
-        from rowmill.infer import watching
-        from rowmill.output.summary import summary
+        from rowmill.report.summary import summary
         from rowmill.validation import validate_checks
 
         console.take_over_logging()
-        validate_checks(job)
+        validate_checks(check_settings(job))
         wait_for_server()
         with watching(console.show):
             manifest = infer_dataset(job, **options)

@@ -9,10 +9,11 @@ from typing import Any
 
 import click
 
+from rowmill._util.secrets import redact_settings
 from rowmill.cli.jobflags import JobCommand
 from rowmill.errors import BadJob, did_you_mean
 from rowmill.job import Job
-from rowmill.secrets import redact_settings
+from rowmill.job.split import check_settings
 
 
 @click.command(cls=JobCommand)
@@ -47,11 +48,11 @@ def serve(
                 "file, or name the secret: api_key_env, or env:VARIABLE as an option's value."
             )
 
-    from rowmill.cli.embedded import prefect_api
-    from rowmill.cli.local_server import local_server
     from rowmill.flows import infer_job_file
+    from rowmill.flows.embedded_server import prefect_api
+    from rowmill.flows.local_server import local_server
     from rowmill.job.dates import dated
-    from rowmill.targets import Targets
+    from rowmill.output.targets import Targets
     from rowmill.validation import validate_checks
 
     # isort: split
@@ -60,7 +61,7 @@ def serve(
     from prefect.types.entrypoint import EntrypointType
 
     schedules = _schedules(cron, interval, timezone)
-    validate_checks(job)
+    validate_checks(check_settings(job))
     today = dated(job)
     if not job.storage_options:  # Secret blocks are loaded only by a run.
         Targets.of(today).refuse_overlap(today)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import click
 from pydantic import ByteSize, TypeAdapter
 
+from rowmill._util.humanize import count
 from rowmill.cli.console import Console
 from rowmill.errors import BadJob
 from rowmill.job import Job
-from rowmill.words import count
 
 if TYPE_CHECKING:
     from rowmill.store.pruning import Survey
@@ -31,7 +31,7 @@ def info(where: str) -> None:
     with _survey(where) as survey:
         for contents in survey.contents:
             newest = datetime.fromtimestamp(contents.newest / 1e6) if contents.newest else None
-            click.echo(contents.shelf.folder.name)
+            click.echo(contents.cache.folder.name)
             click.echo(
                 f"  {count(contents.answers, 'answer')} in {count(contents.files, 'file')}, {_size(contents.bytes)}"
                 + (f", the newest from {newest:%Y-%m-%d %H:%M}" if newest else "")
@@ -68,12 +68,12 @@ def prune(where: str, older_than: float, max_size: str | None, forget_after: flo
 
 @contextmanager
 def _survey(where: str, forget_after: float | None = None) -> Iterator["Survey"]:
-    from rowmill.files import Location
+    from rowmill._util.files import Location
+    from rowmill._util.scratch import scratch_folder
     from rowmill.job.dates import with_steady_store
-    from rowmill.scratch import scratch_folder
+    from rowmill.output.targets import Targets
     from rowmill.store import Store
     from rowmill.store.pruning import Survey
-    from rowmill.targets import Targets
 
     Console()
     job = Job.from_file(where) if where.endswith((".yaml", ".yml")) else None

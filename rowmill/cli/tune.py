@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from rowmill._util.secrets import redact
 from rowmill.cli.console import Console, log_options
 from rowmill.cli.jobflags import JobCommand
 from rowmill.errors import BadJob, InputRefused, RowError
-from rowmill.exchange import Request
 from rowmill.job import Job
-from rowmill.secrets import redact
+from rowmill.job.split import input_settings
+from rowmill.types import Request
 
 if TYPE_CHECKING:
-    from rowmill.run import Run
+    from rowmill.pipeline.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +39,10 @@ def tune(job: Job, max_batch_size: int, seconds: float, as_json: bool, log_file:
 
 
 def tune_job(job: Job, max_batch_size: int = 1024, seconds: float = 5) -> dict[str, Any]:
-    from rowmill.engines.embedded.tuning import Tuner
-    from rowmill.engines.model import choose_engine
-    from rowmill.run import Run
-    from rowmill.scratch import scratch_folder
+    from rowmill._util.scratch import scratch_folder
+    from rowmill.engines.pinning import choose_engine
+    from rowmill.engines.transformers.tuning import Tuner
+    from rowmill.pipeline.run import Run
 
     if (engine := choose_engine(job)) != "transformers":
         raise BadJob(f"engine: {engine} makes its own batches, so there is none to tune. Add --engine transformers.")
@@ -101,12 +102,12 @@ def _sample(run: "Run") -> tuple[list[Request], list[Request]]:
 
 
 def _requests(run: "Run") -> Iterator[Request]:
-    from rowmill.datasets import ingest
+    from rowmill.data import ingest
     from rowmill.modes.prompt import wanted_columns
 
-    snapshot = ingest(run.job, run.folder("input"), columns=wanted_columns(run.job))
+    snapshot = ingest(input_settings(run.job), run.folder("input"), columns=wanted_columns(run.job))
     mode = run.mode(snapshot.schema)
-    for batch in snapshot.batches(mode.columns):
+    for batch in snapshot.partitions(mode.columns):
         for number, record in enumerate(batch.records(), batch.start):
             with suppress(RowError):
                 if draft := mode.draft(record):

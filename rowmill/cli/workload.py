@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import click
 
+from rowmill._util.humanize import count
+from rowmill._util.scratch import replacing
 from rowmill.errors import BadJob, StorageError
-from rowmill.scratch import replacing
-from rowmill.words import count
 
 _POSITIVE: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N"}
 
@@ -59,7 +59,7 @@ def workload(model: str, revision: str | None, max_model_len: int | None, output
     \b
       rowmill run --input FILE --mode raw --body-column body --model MODEL
     """
-    from rowmill.workload import Vocabulary, Workload
+    from rowmill.cli.workload_generator import Vocabulary, Workload
 
     target = Path(output).expanduser()
     if "://" in output or (output != "-" and target.exists() and not target.is_file()):

@@ -1,17 +1,17 @@
 """The things that answer requests. A new one is a file here and a line in the table."""
 
+from rowmill._util.imports import load
 from rowmill.engines.base import Engine
-from rowmill.exchange import Model
 from rowmill.job import Job
-from rowmill.loading import load
+from rowmill.types import Model
 
 __all__ = ["Engine", "create_engine", "engine_class"]
 
 _ENGINES = {
-    "vllm": "rowmill.engines.vllm:VllmEngine",
-    "transformers": "rowmill.engines.embedded:TransformersEngine",
-    "openai": "rowmill.engines.openai:OpenAIEngine",
-    "kserve": "rowmill.engines.kserve:KServeEngine",
+    "vllm": "rowmill.engines.vllm.engine:VllmEngine",
+    "transformers": "rowmill.engines.transformers:TransformersEngine",
+    "openai": "rowmill.engines.openai.engine:OpenAIEngine",
+    "kserve": "rowmill.engines.kserve.engine:KServeEngine",
 }
 
 

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
-from rowmill.exchange import Answer, Model, Request
 from rowmill.job import Job
 from rowmill.store import Store
+from rowmill.types import Answer, Model, Request
 
 
 class Engine(ABC):

@@ -102,7 +102,7 @@ class Batcher(Generic[T, R]):
         try:
             results = await self._run([waiter.item for waiter in batch])
             if len(results) != len(batch):
-                raise RetryLater(f"bad reply: {len(results)} results for {len(batch)} rows")
+                raise RetryLater("bad reply", f"{len(results)} results for {len(batch)} rows")
         except (Throttled, EngineDown) as error:
             # Neither wants another request, and neither counts against a row.
             _fail(batch, error)

@@ -11,7 +11,7 @@ from typing import Self
 import aiohttp
 from yarl import URL
 
-from rowmill import secrets
+from rowmill._util import secrets
 from rowmill.engines.statuses import error_for
 from rowmill.errors import EngineDown, RetryLater, Unreachable
 from rowmill.job import Job
@@ -120,7 +120,7 @@ class HttpClient:
 
     async def _send(self, server: _Server, path: str, body: bytes | None) -> bytes:
         if self._session.closed:  # Another request saw the engine die first, and is restarting it.
-            raise Unreachable(f"no connection: {server.name} was stopped")
+            raise Unreachable("no connection", f"{server.name} was stopped")
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
@@ -136,11 +136,11 @@ class HttpClient:
             raise EngineDown(f"{server.name}: {error.certificate_error}. {remedy}") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = getattr(error, "os_error", "timed out")
-            raise Unreachable(secrets.redact(f"no connection: {server.name}: {cause}")) from None
+            raise Unreachable("no connection", secrets.redact(f"{server.name}: {cause}")) from None
         except TimeoutError:
-            raise RetryLater(f"timeout: no answer within request_timeout ({self._timeout:g} s)") from None
+            raise RetryLater("timeout", f"no answer within request_timeout ({self._timeout:g} s)") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise RetryLater(secrets.redact(f"connection lost: {error}")) from None
+            raise RetryLater("connection lost", secrets.redact(f"{error}")) from None
         if 200 <= response.status < 300:
             return reply
         raise error_for(

@@ -7,8 +7,9 @@ import numpy as np
 import orjson
 
 from rowmill.errors import RowError
+from rowmill.types import Failure
 
-OVERFLOW = "model error: its output is not a finite number. Set engine_options.dtype to float32."
+OVERFLOW = Failure("model error", "its output is not a finite number. Set engine_options.dtype to float32.")
 
 
 class Labels:
@@ -29,7 +30,7 @@ class Labels:
                 option=orjson.OPT_SERIALIZE_NUMPY,
             )
             if finite
-            else RowError(OVERFLOW)
+            else RowError(*OVERFLOW)
             for best, line, chances, finite in lines
         ]
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rowmill.exchange import Model
+from rowmill.types import Model
 
 
 def model_file(model: Model, name: str) -> Path | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
+from rowmill._util.secrets import redact
 from rowmill.errors import EngineDown, RetryLater, RowError, Throttled, Unreachable
-from rowmill.secrets import redact
 
 _KEY_REMEDY = "Check the key that api_key_env or api_key_block names."
 _QUOTA_REMEDY = "Raise the quota and run again: stored answers are kept."
@@ -20,8 +20,8 @@ _TOO_LONG = ("context_length_exceeded", "input_tokens", "input_text")
 class Refused(RowError):
     """A server's verdict on one request, with its reply for those who pass it on."""
 
-    def __init__(self, message: str, status: int, reply: bytes) -> None:
-        super().__init__(message)
+    def __init__(self, kind: str, detail: str, status: int, reply: bytes) -> None:
+        super().__init__(kind, detail, status)
         self.status = status
         self.reply = reply
 
@@ -33,6 +33,7 @@ def error_for(
     details = _details(reply)
     said = redact(" ".join(str(details.get("message") or reply.decode(errors="replace")).split()))[:500]
     message = f"HTTP {status}: {said or 'no reason given'}"
+    failure = (f"HTTP {status}", said or "no reason given", status)
     codes = (details.get("code"), details.get("type"), details.get("param"))
 
     def stop(remedy: str) -> EngineDown:
@@ -47,14 +48,14 @@ def error_for(
     if status < 400:
         return stop(f"Set url to where it points: {redact(headers.get('Location', 'it does not say'))}")
     if status == 429 or (status == 503 and "Retry-After" in headers):
-        return Throttled(message, _retry_after(headers))
+        return Throttled(*failure, seconds=_retry_after(headers))
     if status in (502, 503, 504):
-        return Unreachable(message)
+        return Unreachable(*failure)
     if status >= 500 or status in (408, 409, 425):
-        return RetryLater(message)
+        return RetryLater(*failure)
     if status == 413 or any(code in _TOO_LONG for code in codes):
-        message = f"too long: {said}"
-    return Refused(message, status, reply)
+        failure = ("too long", said, status)
+    return Refused(*failure, reply)
 
 
 def _details(reply: bytes) -> dict[str, Any]:

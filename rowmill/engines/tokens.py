@@ -10,8 +10,8 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rowmill.engines.model_files import model_file, model_json
-from rowmill.exchange import Model
 from rowmill.job import Job
+from rowmill.types import Model
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rowmill._util.scratch import replacing
 from rowmill.engines.model_files import hub_file
 from rowmill.errors import BadJob, EngineDown
-from rowmill.scratch import replacing
 
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tekken.json")
 _NAMES_A_FILE = re.compile("template|tokenizer|lora|path|config|plugin|model$")

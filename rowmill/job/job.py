@@ -1,16 +1,17 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_serializer, model_validator
 
+from rowmill._util.secrets import redact_settings
 from rowmill.job.checks import Checks
 from rowmill.job.cluster import Cluster
 from rowmill.job.formats import InputOptions, OutputOptions
 from rowmill.job.images import ImageAccess
+from rowmill.job.python_objects import PythonObject, python_objects
 from rowmill.job.sampling import Sampling
 from rowmill.job.section import Section
 from rowmill.job.tensors import Tensors
-from rowmill.secrets import redact_settings
 
 _TEXT_MODES = ("generate", "classify", "embed")
 _ONLY_IN_MODES = {
@@ -124,6 +125,8 @@ class Job(Section):
     output_price: float | None = Field(default=None, ge=0)
     """The price of a million generated tokens, for the estimate of `rowmill check`."""
 
+    _python_objects: dict[str, PythonObject] = PrivateAttr(default_factory=dict)
+
     @property
     def urls(self) -> list[str]:
         return [self.url] if isinstance(self.url, str) else self.url or []
@@ -131,9 +134,14 @@ class Job(Section):
     @classmethod
     def from_file(cls, path: str | Path, **overrides: Any) -> "Job":
         """Reads a YAML job file, whose relative paths are relative to it. Raises BadJob."""
-        from rowmill.job.loading import load_job
+        from rowmill.job.job_file import load_job
 
         return load_job(str(path), overrides)
+
+    def _python_object(self, field: str) -> PythonObject | None:
+        """The object that a field's label stands for, unless the field has been set to something else since."""
+        found = self._python_objects.get(field)
+        return found if found and found.label == getattr(self, field) else None
 
     @model_validator(mode="before")
     @classmethod
@@ -167,6 +175,17 @@ class Job(Section):
         if self.scratch and "://" in self.scratch:
             raise ValueError("scratch must be a local or mounted folder, not a URL.")
         return self
+
+    # Defined last, so that it runs first.
+    @model_validator(mode="wrap")
+    @classmethod
+    def _set_python_objects_aside(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(values, dict):
+            return validate(values)
+        objects = python_objects(values)
+        job = validate(values | {name: found.label for name, found in objects.items()})
+        job._python_objects = objects
+        return job
 
     @field_serializer("input", "output", "store", "url", "storage_options", "engine_options", when_used="json")
     def _hide_credentials(self, value: Any) -> Any:

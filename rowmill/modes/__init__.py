@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rowmill.exchange import Model
+from rowmill._util.imports import load
 from rowmill.job import Job
-from rowmill.loading import load
-from rowmill.modes.base import Draft, Mode, PlainDrafts
+from rowmill.modes.base import Mode, PlainRequests, RenderedRequest
+from rowmill.types import Model
 
-__all__ = ["Draft", "Mode", "PlainDrafts", "create_mode"]
+__all__ = ["Mode", "PlainRequests", "RenderedRequest", "create_mode"]
 
 _MODES = {
     "generate": "rowmill.modes.generate:Generate",

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from rowmill.datasets import Batch
-from rowmill.exchange import Model
+from rowmill.data import Partition
 from rowmill.job import Job
+from rowmill.types import Model
 
 
-class Draft(NamedTuple):
+class RenderedRequest(NamedTuple):
     """A row's request before it has a key. See `Request` for the first three fields."""
 
     body: bytes
@@ -28,7 +28,7 @@ class Draft(NamedTuple):
     """Where in the body the prompt starts. What stands before it does not count for the order."""
 
 
-class PlainDrafts(NamedTuple):
+class PlainRequests(NamedTuple):
     """Drafts with no route, attachments or scope, for some rows of a batch."""
 
     positions: Sequence[int] = ()
@@ -63,15 +63,15 @@ class Mode(ABC):
         self.schema = schema
         self.scratch = scratch
 
-    def draft_plain(self, batch: Batch) -> PlainDrafts:
+    def render_plain(self, batch: Partition) -> PlainRequests:
         """What `draft` would give, but faster, for any unmarked rows that cannot fail. `draft` gets the others."""
-        return PlainDrafts()
+        return PlainRequests()
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:  # noqa: B027
         """Told of the rows that `draft` gets next, so that it can read what they name all at once."""
 
     @abstractmethod
-    def draft(self, row: dict[str, Any]) -> Draft | None:
+    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
         """None when the row has nothing to ask. Raises RowError when it cannot be asked."""
 
     @abstractmethod

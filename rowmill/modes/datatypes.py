@@ -9,7 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.datasets import jsontext, numbers
+from rowmill._util import jsontext
+from rowmill.data import numbers
 
 ARROW_TYPES = {
     "BOOL": pa.bool_(),

@@ -7,12 +7,12 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from rowmill.datasets import Batch
+from rowmill.data import Partition
 from rowmill.errors import RowError
-from rowmill.exchange import Model
 from rowmill.job import Job
-from rowmill.modes.base import Draft, Mode, PlainDrafts
+from rowmill.modes.base import Mode, PlainRequests, RenderedRequest
 from rowmill.modes.prompt import Prompt, encode
+from rowmill.types import Model
 
 _FLOATS = pa.list_(pa.float32())
 
@@ -26,18 +26,18 @@ class _Encode(Mode):
         self.columns = list(self._prompt.columns)
         self.settings = {"truncate": True} if job.truncate else {}
 
-    def draft_plain(self, batch: Batch) -> PlainDrafts:
+    def render_plain(self, batch: Partition) -> PlainRequests:
         positions, texts = self._prompt.render_plain(batch)
-        return PlainDrafts(positions, map(_body_and_rank, texts))
+        return PlainRequests(positions, map(_body_and_rank, texts))
 
-    def draft(self, row: dict[str, Any]) -> Draft | None:
+    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
         text = self._prompt.render(row)
         if text is None:
             return None
         if not isinstance(text, str):
-            raise RowError(f"invalid input: mode {self.job.mode} takes text, not a list")
+            raise RowError("invalid input", f"mode {self.job.mode} takes text, not a list")
         body, rank = _body_and_rank(text)
-        return Draft(body, rank=rank)
+        return RenderedRequest(body, rank=rank)
 
 
 def _body_and_rank(text: str) -> tuple[bytes, int]:

@@ -8,13 +8,13 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from rowmill.datasets import Batch
+from rowmill.data import Partition
 from rowmill.errors import BadJob, RowError
-from rowmill.exchange import Model
 from rowmill.job import Job
-from rowmill.modes.base import Draft, Mode, PlainDrafts
+from rowmill.modes.base import Mode, PlainRequests, RenderedRequest
 from rowmill.modes.prompt import Prompt, encode, find_column
 from rowmill.modes.structured import Structure
+from rowmill.types import Model
 
 
 class Generate(Mode):
@@ -30,7 +30,7 @@ class Generate(Mode):
         self.columns = list(self._prompt.columns)
         self._image_column = None
         if job.image_column:
-            from rowmill.images import ImageResolver
+            from rowmill.media.images import ImageResolver
 
             self._image_column = find_column(job, schema, job.image_column, f"image_column is {job.image_column}")
             self._images = ImageResolver(job, scratch)
@@ -56,29 +56,29 @@ class Generate(Mode):
         self._before, _, self._after = self.witness.rpartition(b'"Say OK."')
         self._shared_bytes = len(self._before) + len(encode(self._prompt.fixed_start)) - 1
 
-    def draft_plain(self, batch: Batch) -> PlainDrafts:
+    def render_plain(self, batch: Partition) -> PlainRequests:
         if self._image_column:
-            return PlainDrafts()
+            return PlainRequests()
         positions, texts = self._prompt.render_plain(batch)
         bodies = zip(map(self._text_body, texts), repeat(0))
-        return PlainDrafts(positions, bodies, self._sampled, self._shared_bytes)
+        return PlainRequests(positions, bodies, self._sampled, self._shared_bytes)
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:
         if self._image_column:
             self._images.read_ahead(row.get(self._image_column) for row in rows)
 
-    def draft(self, row: dict[str, Any]) -> Draft | None:
+    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
         content = self._prompt.render(row)
         if self._image_column:
             digests, attachments = self._images.resolve(row.get(self._image_column))
             if digests:
                 request = self._body(self._prompt.render_blank() if content is None else content)
-                return Draft(encode(_with_images(request, digests)), None, attachments, self._sampled)
+                return RenderedRequest(encode(_with_images(request, digests)), None, attachments, self._sampled)
             if not self._prompt.columns:
                 return None
         if type(content) is str:
-            return Draft(self._text_body(content), None, None, self._sampled, 0, "", self._shared_bytes)
-        return None if content is None else Draft(encode(self._body(content)), sampled=self._sampled)
+            return RenderedRequest(self._text_body(content), None, None, self._sampled, 0, "", self._shared_bytes)
+        return None if content is None else RenderedRequest(encode(self._body(content)), sampled=self._sampled)
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
         answers = orjson.loads(payload)
@@ -96,14 +96,14 @@ class Generate(Mode):
             return {"prompt": content}
         if all(type(item) is int for item in content):
             if self._system:
-                raise RowError("invalid input: token ids cannot take a system prompt")
+                raise RowError("invalid input", "token ids cannot take a system prompt")
             return {"prompt": content}
         if not all(isinstance(item, dict) and isinstance(item.get("role"), str) for item in content):
-            raise RowError("invalid input: a list must hold token ids, or messages that each have a role")
+            raise RowError("invalid input", "a list must hold token ids, or messages that each have a role")
         if not self.model.chat:
-            raise RowError("invalid input: messages need a model with a chat template")
+            raise RowError("invalid input", "messages need a model with a chat template")
         if self._system and content[0]["role"] == "system":
-            raise RowError("invalid input: the row has a system message, and so has the job")
+            raise RowError("invalid input", "the row has a system message, and so has the job")
         return {"messages": [*self._system, *map(self._message, content)]}
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +113,7 @@ class Generate(Mode):
             kind = part.get("type") if isinstance(part, dict) else None
             # The engine would fetch such an address itself, and what it got would not be part of the key.
             if kind not in ("text", "refusal") and not (kind == "image_url" and _is_inline(part.get("image_url"))):
-                raise RowError(f"invalid input: a message has a part of type {kind}; give images in image_column")
+                raise RowError("invalid input", f"a message has a part of type {kind}; give images in image_column")
         return {"role": message["role"], **message}
 
 
@@ -131,7 +131,7 @@ def _canonical(value: Any) -> Any:
 def _with_images(body: dict[str, Any], digests: list[str]) -> dict[str, Any]:
     asking = [message for message in body.get("messages", ()) if message["role"] == "user"]
     if not asking:
-        raise RowError("invalid input: images need text or a user's message to go with")
+        raise RowError("invalid input", "images need text or a user's message to go with")
     content = asking[-1].get("content") or []
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     asking[-1]["content"] = [*({"type": "image", "digest": digest} for digest in digests), *parts]

@@ -5,14 +5,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.datasets import JSON, match_column
-from rowmill.datasets.schema import leaves
+from rowmill.data import JSON, match_column
+from rowmill.data.schema import leaves
+from rowmill.engines.kserve.shapes import fitted
 from rowmill.errors import BadJob, did_you_mean
 from rowmill.job import Job
 from rowmill.job.tensors import InputTensor, OutputTensor
 from rowmill.modes.datatypes import ARROW_TYPES
 from rowmill.modes.prompt import find_column
-from rowmill.shapes import fitted
 
 _OR_UNCHECKED = "If the metadata is wrong, set tensors.use_metadata to false."
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())

@@ -7,16 +7,17 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from rowmill.datasets import JSON, jsontext
-from rowmill.datasets.readers.base import excerpt
+from rowmill._util import jsontext
+from rowmill.data import JSON
+from rowmill.data.readers.base import excerpt
+from rowmill.engines.kserve.shapes import fitted, flattened, nested
 from rowmill.errors import RowError
-from rowmill.exchange import Model
 from rowmill.job import Job
-from rowmill.modes.base import Draft, Mode
+from rowmill.modes.base import Mode, RenderedRequest
 from rowmill.modes.datatypes import ARROW_TYPES, converter
 from rowmill.modes.layout import Input, Layout, Output
 from rowmill.modes.prompt import encode
-from rowmill.shapes import fitted, flattened, nested
+from rowmill.types import Model
 
 _STORED_IS_FREE = "correct tensors.outputs: the answer is stored"
 
@@ -39,25 +40,27 @@ class Predict(Mode):
         types = {tensor.name: _arrow_type(tensor) for tensor in layout.outputs}
         self.fields = [pa.field(job.output_column, pa.struct(types) if len(types) > 1 else [*types.values(), JSON][0])]
 
-    def draft(self, row: dict[str, Any]) -> Draft | None:
+    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
         if all(row.get(column) in (None, "") for column in self.columns):
             return None
         inputs = [self._tensor(tensor, convert, row) for tensor, convert in self._inputs]
         # Only rows of one shape can share a batch.
-        return Draft(encode({"inputs": inputs, **self._rest}), rank=-sum(len(tensor["data"]) for tensor in inputs))
+        return RenderedRequest(
+            encode({"inputs": inputs, **self._rest}), rank=-sum(len(tensor["data"]) for tensor in inputs)
+        )
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
         try:
             answer = orjson.loads(payload)
         except ValueError:
-            raise RowError("invalid output: it holds text that is not Unicode") from None
+            raise RowError("invalid output", "it holds text that is not Unicode") from None
         if not self._outputs:
             return (orjson.dumps({name: _single(value) for name, value in answer.items()}),)
         if len(answer) == len(self._outputs) == 1:
             return (_value(*self._outputs[0], *answer.values()),)
         for tensor, _ in self._outputs:
             if tensor.name not in answer:
-                raise RowError(f"invalid output: there is no {tensor.name}, only {', '.join(answer)}")
+                raise RowError("invalid output", f"there is no {tensor.name}, only {', '.join(answer)}")
         values = {tensor.name: _value(tensor, convert, answer[tensor.name]) for tensor, convert in self._outputs}
         return (values if len(values) > 1 else values.popitem()[1],)
 
@@ -76,12 +79,12 @@ class Predict(Mode):
                     data.append(convert(cell))
             except ValueError as error:
                 shown = "an empty cell" if cell in (None, "") else excerpt(str(cell))
-                raise RowError(f"invalid input: {column}: {shown} {error}") from None
+                raise RowError("invalid input", f"{column}: {shown} {error}") from None
         if not shape or len(tensor.columns) > 1:
             shape = [len(data)]
         fit = shape if tensor.shape is None else fitted(shape, tensor.shape)
         if fit is None:
-            raise RowError(f"invalid input: {tensor.name} takes the shape {tensor.shape}, but this row's is {shape}")
+            raise RowError("invalid input", f"{tensor.name} takes the shape {tensor.shape}, but this row's is {shape}")
         entry = {"name": tensor.name, "shape": self._batch + fit, "datatype": tensor.datatype, "data": data}
         return entry | {"parameters": {"content_type": tensor.content_type}} if tensor.content_type else entry
 
@@ -118,10 +121,10 @@ def _value(tensor: Output, convert: Callable[[Any], Any], given: Any) -> Any:
     values, shape = flattened(given)
     fit = fitted(shape, tensor.shape)
     if fit is None:
-        raise RowError(f"invalid output: {tensor.name} has the shape {shape}, not {tensor.shape}; {_STORED_IS_FREE}")
+        raise RowError("invalid output", f"{tensor.name} has the shape {shape}, not {tensor.shape}; {_STORED_IS_FREE}")
     try:
         values = [None if value is None else convert(value) for value in values]
     except (ValueError, TypeError):
         cause = f"{tensor.name} is {excerpt(str(given))}, which is not {tensor.datatype}"
-        raise RowError(f"invalid output: {cause}; {_STORED_IS_FREE}") from None
+        raise RowError("invalid output", f"{cause}; {_STORED_IS_FREE}") from None
     return nested(values, fit)

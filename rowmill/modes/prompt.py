@@ -7,11 +7,12 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from rowmill.datasets import Batch, jsontext, match_column
+from rowmill._util import jsontext
+from rowmill._util.secrets import redact
+from rowmill.data import Partition, match_column
 from rowmill.errors import BadJob, InputRefused, RowError, did_you_mean
 from rowmill.job import Job
 from rowmill.modes.template import Template
-from rowmill.secrets import redact
 
 DEFAULT_COLUMN = "input"
 _NUMBERS = (int, float)
@@ -82,10 +83,10 @@ class Prompt:
         if self._template:
             return self._template.render(values)
         if isinstance(value, dict | bytes):
-            raise RowError(f"invalid input: {self.columns[0]} is not text, a list of messages or a list of token ids")
+            raise RowError("invalid input", f"{self.columns[0]} is not text, a list of messages or a list of token ids")
         return value if isinstance(value, str | list) else str(value)
 
-    def render_plain(self, batch: Batch) -> tuple[Sequence[int], Iterable[str]]:
+    def render_plain(self, batch: Partition) -> tuple[Sequence[int], Iterable[str]]:
         """The positions of unmarked rows whose columns all hold text or a number, and what `render` gives them."""
         fill = self._template.fill if self._template else str
         if fill is None or not self.columns:
@@ -93,7 +94,7 @@ class Prompt:
         if any(pa.types.is_nested(batch.schema.field(name).type) for name in self.columns):
             return (), ()  # Messages and token ids are left to `render`, and are costly to convert twice.
         columns = [batch.values(name) for name in self.columns]
-        positions = [at for at in range(len(batch)) if at not in batch.problems]
+        positions = [at for at in range(len(batch)) if at not in batch.failures]
         for column in columns:
             positions = [
                 at

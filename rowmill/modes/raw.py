@@ -5,14 +5,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill import routes
-from rowmill.datasets import JSON, jsontext
+from rowmill._util import jsontext
+from rowmill._util.secrets import server_names
+from rowmill.data import JSON
+from rowmill.engines.openai import routes
 from rowmill.errors import RowError
-from rowmill.exchange import Model
 from rowmill.job import Job
-from rowmill.modes.base import Draft, Mode
+from rowmill.modes.base import Mode, RenderedRequest
 from rowmill.modes.prompt import find_column
-from rowmill.secrets import server_names
+from rowmill.types import Model
 
 _BATCH_COLUMNS = ["method", "url", "body"]
 _PROMPTS = {routes.CHAT: b'"messages":', routes.COMPLETIONS: b'"prompt":'}
@@ -40,21 +41,21 @@ class Raw(Mode):
         paths = {_after_host(server) for server in servers} - {""}
         self.settings = {"paths": sorted(paths)} if paths else {}
 
-    def draft(self, row: dict[str, Any]) -> Draft | None:
+    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
         body = row if self._body_column is None else self._body(row)
         if self._ignored:
             body = {name: value for name, value in body.items() if name not in self._ignored}
         if not body:
             return None
         if body.get("stream"):
-            raise RowError("invalid input: a streamed reply cannot be stored; put stream in ignore_fields")
+            raise RowError("invalid input", "a streamed reply cannot be stored; put stream in ignore_fields")
         inferred = routes.route_for(body)
         try:
             text = jsontext.dumps(body)
         except TypeError as error:
-            raise RowError(f"invalid input: {error}") from None
+            raise RowError("invalid input", f"{error}") from None
         limit = body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens")
-        return Draft(
+        return RenderedRequest(
             text,
             _named_route(row) if self._is_batch else self._plain_route(inferred),
             None,
@@ -80,15 +81,16 @@ class Raw(Mode):
                 return parsed
         except ValueError:
             pass
-        raise RowError(f"invalid input: {self._body_column} is not a JSON object")
+        raise RowError("invalid input", f"{self._body_column} is not a JSON object")
 
     def _plain_route(self, inferred: str | None) -> str | None:
         if self._route != routes.V1:
             return self._route
         if inferred is None and not self.job.url:
             raise RowError(
-                "invalid input: the body has no messages, prompt, input or query, so its path is not known; "
-                "if it stands in a field of the line, set body_column"
+                "invalid input",
+                "the body has no messages, prompt, input or query, so its path is not known; "
+                "if it stands in a field of the line, set body_column",
             )
         return inferred or routes.V1
 
@@ -96,9 +98,11 @@ class Raw(Mode):
 def _named_route(line: dict[str, Any]) -> str:
     method, url = line.get("method"), line.get("url")
     if method != "POST" and str(method).upper() != "POST":
-        raise RowError(f"invalid input: method is {str(method)[:20]}, and only POST is sent")
+        raise RowError("invalid input", f"method is {str(method)[:20]}, and only POST is sent")
     if type(url) is not str or url not in routes.SPELLINGS:
-        raise RowError(f"invalid input: url is {str(url)[:100]}, but a line may name only {', '.join(routes.ALLOWED)}")
+        raise RowError(
+            "invalid input", f"url is {str(url)[:100]}, but a line may name only {', '.join(routes.ALLOWED)}"
+        )
     return routes.SPELLINGS[url]
 
 

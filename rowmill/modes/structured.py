@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jsonschema_rs
 import pyarrow as pa
 
-from rowmill.datasets import JSON, jsontext
+from rowmill._util import jsontext
+from rowmill.data import JSON
 from rowmill.errors import BadJob, RowError
 
 
@@ -54,7 +55,7 @@ class Structure:
             return None if value is None else self._convert(value)
         except (ValueError, OverflowError, RecursionError) as error:
             cause = getattr(error, "message", None) or str(error)
-            raise RowError(f"invalid output: {cause[:200]}. The answer was: {text}") from error
+            raise RowError("invalid output", f"{cause[:200]}. The answer was: {text}") from error
 
     def _shape(self, schema: Any, within: tuple[str, ...]) -> _Shape:
         if not isinstance(schema, dict):

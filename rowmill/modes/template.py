@@ -92,7 +92,7 @@ class Template:
         try:
             return self._template.render(context)
         except Exception as error:  # A template can raise whatever its filters and operators raise.
-            raise RowError(f"template: {error}") from error
+            raise RowError("template", f"{error}") from error
 
 
 def _names_a_column(item: nodes.Getitem) -> bool:

@@ -2,10 +2,10 @@
 
 import pyarrow as pa
 
+from rowmill._util.secrets import redact
 from rowmill.errors import InputRefused
 from rowmill.job import Job
 from rowmill.modes import Mode
-from rowmill.secrets import redact
 
 DETAILS = pa.schema(
     {"error": pa.string(), "finish_reason": pa.string(), "prompt_tokens": pa.int64(), "completion_tokens": pa.int64()}

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rowmill import datasets
-from rowmill.datasets import Snapshot
+from rowmill import data as datasets
+from rowmill.data import Table
 from rowmill.errors import BadJob, RowmillError, did_you_mean
 from rowmill.modes import Mode
 from rowmill.output import records
@@ -36,7 +36,7 @@ def load_formatter(mode: Mode) -> Formatter | None:
     return partial(function, **options)
 
 
-def formatted(merged: Snapshot, mode: Mode, folder: Path) -> Snapshot:
+def formatted(merged: Table, mode: Mode, folder: Path) -> Table:
     formatter = load_formatter(mode)
     return merged if formatter is None else datasets.from_records(_records(merged, mode, formatter), folder)
 
@@ -87,11 +87,11 @@ def _import(module: str) -> Any:
     return loaded
 
 
-def _records(merged: Snapshot, mode: Mode, formatter: Formatter) -> Iterator[dict[str, Any]]:
+def _records(merged: Table, mode: Mode, formatter: Formatter) -> Iterator[dict[str, Any]]:
     prefix = f"{mode.job.output_column}_"
     first, *others = added_columns(mode.job, mode).names
     names = {first: "output"} | {name: name.removeprefix(prefix) for name in others}
-    for batch in merged.batches():
+    for batch in merged.partitions():
         for number, row in enumerate(batch.records(), batch.start):
             answer = {short: row.pop(name, None) for name, short in names.items()}
             try:

@@ -8,15 +8,16 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowmill import sql
-from rowmill.blobs import read_blobs
-from rowmill.datasets import Snapshot
+from rowmill._util import sql
+from rowmill._util.blobs import read_blobs
+from rowmill.data import Table
 from rowmill.errors import RowError, RowmillError
 from rowmill.modes import Mode
 from rowmill.output.columns import DETAILS, added_columns
+from rowmill.pipeline.run import Run
 from rowmill.plan import Plan
-from rowmill.plan.drafting import EMPTY
-from rowmill.run import Run
+from rowmill.plan.render import EMPTY
+from rowmill.types import Failure
 
 _MOST_KINDS = 50
 
@@ -45,7 +46,7 @@ class Counts:
     """By kind: how many rows, and the first one's place and message."""
 
 
-def merge(run: Run, snapshot: Snapshot, plan: Plan) -> tuple[Snapshot, Counts]:
+def merge(run: Run, snapshot: Table, plan: Plan) -> tuple[Table, Counts]:
     mode, counts = run.mode(snapshot.schema), Counts()
     schema, path = added_columns(run.job, mode), run.folder("merge") / "added.arrow"
     run.index.refresh()
@@ -56,7 +57,12 @@ def merge(run: Run, snapshot: Snapshot, plan: Plan) -> tuple[Snapshot, Counts]:
             _count(counts, snapshot, plan, joined, errors)
             details = [pa.array(errors, pa.string()), *(joined[name] for name in DETAILS.names[1:])]
             added.write_batch(pa.record_batch([*values, *details], schema=schema))
-    return snapshot.extended(path), counts
+    table = snapshot.extended(path)
+    name = f"{run.job.output_column}_error"
+    texts = (
+        (row, text) for one in table.partitions([name]) for row, text in zip(one.ids, one.values(name), strict=True)
+    )
+    return table.marked((row, Failure(*text.split(": ", 1))) for row, text in texts if text), counts
 
 
 def _join(database: duckdb.DuckDBPyConnection, run: Run, plan: Plan) -> pa.RecordBatchReader:
@@ -64,10 +70,10 @@ def _join(database: duckdb.DuckDBPyConnection, run: Run, plan: Plan) -> pa.Recor
     return database.sql(_JOINED, params=files | {"failures": run.failures.files()}).to_arrow_reader(32_768)
 
 
-def _in_step(joined: pa.RecordBatchReader, snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
+def _in_step(joined: pa.RecordBatchReader, snapshot: Table) -> Iterator[pa.RecordBatch]:
     """The joined rows, cut where the snapshot's batches end."""
     waiting = joined.schema.empty_table()
-    for batch in snapshot.batches([]):
+    for batch in snapshot.partitions([]):
         while len(waiting) < len(batch):
             waiting = pa.concat_tables([waiting, pa.table(joined.read_next_batch())])
         rows, waiting = pa.concat_batches(waiting.slice(0, len(batch)).to_batches()), waiting.slice(len(batch))
@@ -76,7 +82,7 @@ def _in_step(joined: pa.RecordBatchReader, snapshot: Snapshot) -> Iterator[pa.Re
         yield rows
 
 
-def _read(run: Run, mode: Mode, snapshot: Snapshot, joined: pa.RecordBatch) -> tuple[list[pa.Array], list[str | None]]:
+def _read(run: Run, mode: Mode, snapshot: Table, joined: pa.RecordBatch) -> tuple[list[pa.Array], list[str | None]]:
     errors: list[str | None] = joined["error"].to_pylist()
     nothing = (None,) * len(mode.fields)
     values: list[tuple[Any, ...]] = []
@@ -109,7 +115,7 @@ def _storage_type(type: pa.DataType) -> pa.DataType:
     return type.storage_type if isinstance(type, pa.BaseExtensionType) else type
 
 
-def _count(counts: Counts, snapshot: Snapshot, plan: Plan, joined: pa.RecordBatch, errors: list[str | None]) -> None:
+def _count(counts: Counts, snapshot: Table, plan: Plan, joined: pa.RecordBatch, errors: list[str | None]) -> None:
     def total(column: pa.Array) -> int:
         return pc.sum(column).as_py() or 0
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rowmill.targets import Targets
+from rowmill.output.targets import Targets
 
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{8}\.(jsonl|parquet|csv|tsv)")
 

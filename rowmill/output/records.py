@@ -7,10 +7,10 @@ from hashlib import sha256
 from itertools import count
 from typing import Any
 
-from rowmill.datasets import jsontext
+from rowmill._util import jsontext
+from rowmill._util.secrets import redact
 from rowmill.errors import BadJob, InputRefused
 from rowmill.modes import Mode
-from rowmill.secrets import redact
 
 Record = dict[str, Any]
 Formatter = Callable[[Record, Record], Record]

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rowmill.blobs import read_blobs
-from rowmill.exchange import Request
+from rowmill._util.blobs import read_blobs
+from rowmill.pipeline.run import Run
 from rowmill.plan.keys import seed_of
-from rowmill.run import Run
+from rowmill.types import Request
 
 COLUMNS = ["key", "body_at", "body_size", "route", "attachments", "sampled", "occurrence", "round"]
 _READ_AHEAD = 128

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rowmill.engines.tokens import Counter
-from rowmill.exchange import Request
+from rowmill.pipeline.run import Run
 from rowmill.plan.plan import Plan
-from rowmill.run import Run
+from rowmill.types import Request
 
 _SHOWN = 5
 

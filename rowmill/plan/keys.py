@@ -2,8 +2,8 @@
 
 from hashlib import sha256
 
-from rowmill.modes import Draft, Mode
-from rowmill.run import Run
+from rowmill.modes import Mode, RenderedRequest
+from rowmill.pipeline.run import Run
 from rowmill.store.store import digest_of
 
 KEY_BYTES = 16
@@ -18,7 +18,7 @@ def job_digest(run: Run, mode: Mode) -> bytes:
     return bytes.fromhex(digest_of(shared))
 
 
-def key_of(job: bytes, draft: Draft) -> bytes:
+def key_of(job: bytes, draft: RenderedRequest) -> bytes:
     if draft.route or draft.scope:
         return plain_key(job, f"{draft.scope}\n{draft.route or ''}\n".encode() + draft.body)
     return plain_key(job, draft.body)

@@ -11,19 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rowmill import sql
-from rowmill.blobs import read_blobs
-from rowmill.datasets import Snapshot
+from rowmill._util import sql
+from rowmill._util.blobs import read_blobs
+from rowmill._util.humanize import count
+from rowmill._util.secrets import redact
+from rowmill.data import Table
 from rowmill.errors import InputRefused, RowError
 from rowmill.modes import Mode
-from rowmill.plan import cutting
+from rowmill.pipeline.run import Run
+from rowmill.plan import chunking
 from rowmill.plan.chunk import Chunk, write_chunk
-from rowmill.plan.drafting import Drafts
 from rowmill.plan.keys import REPEAT_KEY, job_digest
-from rowmill.run import Run
-from rowmill.secrets import redact
-from rowmill.store.claims import claim
-from rowmill.words import count
+from rowmill.plan.render import Drafts
+from rowmill.store.gc_roots import claim
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Plan:
         return f"{count(self.rows, 'row')}: {', '.join(parts)}."
 
 
-def make_plan(run: Run, snapshot: Snapshot) -> Plan:
+def make_plan(run: Run, snapshot: Table) -> Plan:
     mode, folder = run.mode(snapshot.schema), run.folder("plan")
     drafts = Drafts(folder)
     drafts.write(snapshot, mode, job_digest(run, mode))
@@ -99,12 +99,12 @@ def make_plan(run: Run, snapshot: Snapshot) -> Plan:
     with sql.connect(run.scratch) as database:
         run.index.load(database, mode.max_tokens)
         requests = _Requests(run, mode, drafts)
-        chunk_rows = run.job.chunk_rows or cutting.default_chunk_rows(run.job, drafts.count)
-        chunks = cutting.cut(requests.ordered(database), chunk_rows, folder, str(mode.max_tokens).encode())
+        chunk_rows = run.job.chunk_rows or chunking.default_chunk_rows(run.job, drafts.count)
+        chunks = chunking.cut(requests.ordered(database), chunk_rows, folder, str(mode.max_tokens).encode())
     (folder / "drafts.parquet").unlink()
     probe = None
     if requests.answered is None and run.job.checks.max_failed_fraction < 1:
-        probe, chunks = cutting.take_probe(chunks, folder)
+        probe, chunks = chunking.take_probe(chunks, folder)
     plan = Plan(
         folder,
         tuple(chunks),
@@ -118,11 +118,11 @@ def make_plan(run: Run, snapshot: Snapshot) -> Plan:
         drafts.failed,
     )
     if not run.read_only:
-        claim(run.shelf, run.claimant, plan.digest, folder / "keys.parquet")
+        claim(run.cache, run.claimant, plan.digest, folder / "keys.parquet")
     return plan
 
 
-def _refuse_nothing_to_ask(run: Run, snapshot: Snapshot, drafts: Drafts) -> None:
+def _refuse_nothing_to_ask(run: Run, snapshot: Table, drafts: Drafts) -> None:
     first = f"{snapshot.place(drafts.first_failure[0])}: {drafts.first_failure[1]}" if drafts.first_failure else None
     if not drafts.count:
         cause = f"The first is {first}" if first else "The columns that the job uses are empty in every row"

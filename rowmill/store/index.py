@@ -1,4 +1,4 @@
-"""A run's local copy of a shelf, which DuckDB can join and no other run can change."""
+"""A run's local copy of a cache, which DuckDB can join and no other run can change."""
 
 import json
 from pathlib import Path
@@ -9,15 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rowmill.sql import PLAIN_PARQUET, literal_path
-from rowmill.store.shelf import SCHEMA, Shelf
+from rowmill._util.sql import PLAIN_PARQUET, literal_path
+from rowmill.store.model_cache import SCHEMA, ModelCache
 
 _COLUMNS = [name for name in SCHEMA.names if name != "payload"]
 _SCHEMA = pa.schema([*(SCHEMA.field(name) for name in _COLUMNS), ("at", pa.int64()), ("size", pa.int64())])
 
 _USABLE = "max_tokens = {limit:d} OR (finish_reason = 'stop' AND max_tokens BETWEEN 1 AND {limit:d})"
-# Few keys have two answers, and only those are sorted. The order is total and uses only what a fold preserves, so every
-# reader picks the same one.
+# Few keys have two answers, and only those are sorted. The order is total and uses only what compaction preserves, so
+# every reader picks the same one.
 _ANSWERS = """
     CREATE TABLE contested AS SELECT hash(key) AS hashed FROM usable GROUP BY hashed HAVING count(*) > 1;
     CREATE VIEW answers AS
@@ -31,8 +31,8 @@ _ANSWERS = """
 
 
 class Index:
-    def __init__(self, shelf: Shelf, folder: Path) -> None:
-        self._shelf = shelf
+    def __init__(self, cache: ModelCache, folder: Path) -> None:
+        self._cache = cache
         self._folder = folder
         self.payloads = folder / "payloads"
         """A blob file. It only grows, so an answer past an earlier size arrived after that moment."""
@@ -44,7 +44,7 @@ class Index:
         seen = set(json.loads(seen_file.read_text())) if seen_file.exists() else set()
         part = self._folder / f"{len(self._parts())}.parquet"
         with self.payloads.open("ab") as payloads, pq.ParquetWriter(part, _SCHEMA, **PLAIN_PARQUET) as writer:
-            for source in self._shelf.read_all(seen):
+            for source in self._cache.read_all(seen):
                 for group in range(source.num_row_groups):
                     table = source.read_row_group(group)
                     values = table["payload"].combine_chunks()

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowmill import sql
-from rowmill.store.claims import claims
-from rowmill.store.folding import fold, rewrite
-from rowmill.store.shelf import Damaged, Shelf
+from rowmill._util import sql
+from rowmill.store.compaction import compact, rewrite
+from rowmill.store.gc_roots import claims
+from rowmill.store.model_cache import Damaged, ModelCache
 from rowmill.store.store import Store
 
 _DAY = 86_400_000_000
@@ -23,9 +23,9 @@ _ANSWERS = pa.schema(
 
 @dataclass
 class Contents:
-    """Of one shelf. Times are microseconds since 1970."""
+    """Of one cache. Times are microseconds since 1970."""
 
-    shelf: Shelf
+    cache: ModelCache
     files: int = 0
     bytes: int = 0
     answers: int = 0
@@ -53,8 +53,8 @@ class Survey:
         self._forget_before = 0 if forget_after is None else self._now - forget_after * _DAY
         self._database: duckdb.DuckDBPyConnection = sql.connect(scratch)
         self._database.execute("CREATE TABLE unused (file BIGINT, position BIGINT, written BIGINT, bytes DOUBLE)")
-        self._files: list[tuple[Shelf, str]] = []
-        self.contents = [self._read(shelf) for shelf in store.shelves()]
+        self._files: list[tuple[ModelCache, str]] = []
+        self.contents = [self._read(cache) for cache in store.model_caches()]
 
     def prune(self, older_than: float, max_bytes: int | None, *, dry_run: bool) -> Pruned:
         """Drops unused answers past an age in days, and then younger ones, oldest first, until the store fits."""
@@ -77,24 +77,24 @@ class Survey:
         return Pruned(sum(count for _, count, _ in by_file), freed, damaged, left)
 
     def _drop_from(self, number: int) -> None:
-        shelf, name = self._files[number]
+        cache, name = self._files[number]
         doomed = self._database.sql("SELECT position FROM doomed WHERE file = ?", params=[number]).fetchnumpy()
-        rewrite(shelf, [name], keep=lambda answers: ~np.isin(np.arange(len(answers)), doomed["position"]))
+        rewrite(cache, [name], keep=lambda answers: ~np.isin(np.arange(len(answers)), doomed["position"]))
 
     def _tidy(self, contents: Contents) -> dict[str, int]:
         for name in contents.damaged:
-            (contents.shelf.folder / name).delete()
-        for file, made in claims(contents.shelf):
+            (contents.cache.folder / name).delete()
+        for file, made in claims(contents.cache):
             if made < self._forget_before:
                 file.delete()
-        return fold(contents.shelf)
+        return compact(contents.cache)
 
-    def _read(self, shelf: Shelf) -> Contents:
-        contents, answers, used = Contents(shelf), self._scratch / "answers.parquet", self._scratch / "used.parquet"
+    def _read(self, cache: ModelCache) -> Contents:
+        contents, answers, used = Contents(cache), self._scratch / "answers.parquet", self._scratch / "used.parquet"
         with pq.ParquetWriter(answers, _ANSWERS) as writer:
-            for name, size in shelf.files().items():
+            for name, size in cache.files().items():
                 try:
-                    table = shelf.read(name).read(["key", "written"])
+                    table = cache.read(name).read(["key", "written"])
                 except FileNotFoundError:
                     continue
                 except Damaged:
@@ -103,10 +103,10 @@ class Survey:
                 count = len(table)
                 numbers = [np.full(count, len(self._files)), np.arange(count), np.full(count, size / count)]
                 writer.write_table(pa.table([*numbers, *table.columns], schema=_ANSWERS))
-                self._files.append((shelf, name))
+                self._files.append((cache, name))
                 contents.files, contents.bytes = contents.files + 1, contents.bytes + size
         # After the answers: a run claims its keys before it asks, so every answer seen has its claim by now.
-        contents.outputs = self._copy_claims(shelf, used)
+        contents.outputs = self._copy_claims(cache, used)
         paths = {"answers": sql.literal_path(answers)}
         contents.answers, contents.newest = self._database.sql(
             "SELECT count(*), max(written) FROM read_parquet($answers)", params=paths
@@ -120,10 +120,10 @@ class Survey:
         ).fetchall()[0]
         return contents
 
-    def _copy_claims(self, shelf: Shelf, target: Path) -> int:
+    def _copy_claims(self, cache: ModelCache, target: Path) -> int:
         owners = set()
         with pq.ParquetWriter(target, pa.schema({"key": pa.binary()})) as writer:
-            for file, made in claims(shelf):
+            for file, made in claims(cache):
                 if made >= self._forget_before:
                     owners.add(file.name.partition("-")[0])
                     with file.open() as source:

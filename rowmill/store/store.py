@@ -1,14 +1,14 @@
-"""The store's root: its format version, its shelves, and the notes on pinned models and fresh tags."""
+"""The store's root: its format version, its model_caches, and the notes on pinned models and fresh tags."""
 
 import hashlib
 import json
 import re
 from typing import Any
 
+from rowmill._util.files import Location
 from rowmill.errors import BadJob, StorageError
-from rowmill.exchange import Model
-from rowmill.files import Location
-from rowmill.store.shelf import Shelf
+from rowmill.store.model_cache import ModelCache
+from rowmill.types import Model
 
 FORMAT = 1
 _MARKER = "rowmill-store.json"
@@ -40,13 +40,13 @@ class Store:
         if not self.exists():
             self._write(self.root / _MARKER, {"format": FORMAT})
 
-    def shelf(self, model: Model) -> Shelf:
+    def cache(self, model: Model) -> ModelCache:
         # The name is only for people, so it leaves out what is not in the identity, such as a folder's path.
         label = re.sub(r"[^A-Za-z0-9.]+", "-", str(model.identity.get("model") or model.engine))[-48:].strip("-.")
-        return Shelf(self.root / "answers" / f"{label}-{digest_of(model.identity)[:16]}")
+        return ModelCache(self.root / "answers" / f"{label}-{digest_of(model.identity)[:16]}")
 
-    def shelves(self) -> list[Shelf]:
-        return [Shelf(self.root / "answers" / name) for name in sorted((self.root / "answers").list())]
+    def model_caches(self) -> list[ModelCache]:
+        return [ModelCache(self.root / "answers" / name) for name in sorted((self.root / "answers").list())]
 
     def note(self, kind: str, subject: Any) -> dict[str, Any] | None:
         return self._read(self._note_file(kind, subject))

@@ -42,8 +42,8 @@ def test_retries_back_off_with_jitter(run, server, monkeypatch):
             pauses.append(seconds)
         return sleep(0 if seconds >= 100 else seconds)
 
-    monkeypatch.setattr("rowmill.infer.asker.FIRST_BACKOFF", 200)
-    monkeypatch.setattr("rowmill.infer.asker._LONGEST_BACKOFF", 10_000)
+    monkeypatch.setattr("rowmill.executors.online.sender.FIRST_BACKOFF", 200)
+    monkeypatch.setattr("rowmill.executors.online.sender._LONGEST_BACKOFF", 10_000)
     monkeypatch.setattr(asyncio, "sleep", noting)
     server.fault = lambda body: error(500) if len(server.bodies) <= 3 else None
     run(reviews(1))

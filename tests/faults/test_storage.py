@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from rowmill import RowmillError
-from rowmill.files import Location
-from rowmill.store import Shelf
+from rowmill._util.files import Location
+from rowmill.store import ModelCache
 from support.rows import read_rows, reviews, write_rows
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
@@ -40,7 +40,7 @@ def fail_writes(patch, matching, fault, after=0):
     patch.setattr(shutil, "copyfile", failing(copyfile, lambda args: args[1]))
 
 
-def is_shelf(folder):
+def is_cache(folder):
     return folder.parent.name == "answers"
 
 
@@ -49,7 +49,7 @@ def test_a_full_or_lost_store_stops_the_asking_and_the_next_run_finishes(run, se
     run()
     before = run.output.read_bytes()
     with monkeypatch.context() as patch, pytest.raises(RowmillError, match=remedy):
-        fail_writes(patch, is_shelf, fault, after=2)
+        fail_writes(patch, is_cache, fault, after=2)
         run(reviews(500), flush_every=10, concurrency=1)
     assert (len(server.bodies), run.output.read_bytes()) == (30, before)
     assert run()["rows"]["inferred"] == 460
@@ -59,7 +59,7 @@ def test_a_store_that_comes_back_costs_nothing(run, server, monkeypatch):
     real, faults = Location._write, [OSError("connection reset")] * 2
 
     def flaky(self, content):
-        if faults and is_shelf(Path(self.path).parent):
+        if faults and is_cache(Path(self.path).parent):
             raise faults.pop()
         real(self, content)
 
@@ -77,7 +77,7 @@ def test_a_full_scratch_disk_is_named(run, monkeypatch):
 
 
 def test_a_slow_store_pushes_back_on_a_server_that_answers_at_once(run, server, monkeypatch):
-    real, counts, first = Shelf.add, [], threading.Event()
+    real, counts, first = ModelCache.add, [], threading.Event()
 
     def stuck_once(self, answered, max_tokens):
         if len(answered) > 8 and not first.is_set():
@@ -87,8 +87,8 @@ def test_a_slow_store_pushes_back_on_a_server_that_answers_at_once(run, server, 
                 counts.append(len(server.bodies))
         return real(self, answered, max_tokens)
 
-    monkeypatch.setattr("rowmill.infer.checkpoints.LOCAL_SECONDS", 0.1)
-    monkeypatch.setattr(Shelf, "add", stuck_once)
+    monkeypatch.setattr("rowmill.executors.checkpoints.LOCAL_SECONDS", 0.1)
+    monkeypatch.setattr(ModelCache, "add", stuck_once)
     run(reviews(4000), concurrency=8)
     assert counts[0] == counts[1] < 4000
 

@@ -80,7 +80,7 @@ def test_the_cause_from_its_log_is_shown_when_it_will_not_start(managed):
 
 
 def test_a_missing_vllm_names_the_extra(managed, monkeypatch):
-    monkeypatch.setattr("rowmill.engines.vllm_server.find_vllm", lambda: None)
+    monkeypatch.setattr("rowmill.engines.vllm.server.find_vllm", lambda: None)
     with pytest.raises(BadJob, match=r"\[vllm\]"):
         managed(engine="vllm")
 

@@ -8,20 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rowmill import BadJob, errors
-from rowmill.cluster.backlog import Backlog, Work
-from rowmill.cluster.sizing import Needs
-from rowmill.exchange import Model
+from rowmill.executors.ray.backlog import Backlog, Work
+from rowmill.executors.ray.sizing import Needs
 from rowmill.job import Job
-from rowmill.job.loading import load_job
+from rowmill.job.job_file import load_job
+from rowmill.pipeline.run import Run
 from rowmill.plan import Chunk
-from rowmill.run import Run
+from rowmill.types import Model
 from support.slotted_vllm import model_folder
 
 
 @pytest.fixture
 def nowhere(monkeypatch):
     """A cluster's address that nothing answers at. Importing Ray fails too."""
-    monkeypatch.setitem(sys.modules, "rowmill.cluster.runner", None)
+    monkeypatch.setitem(sys.modules, "rowmill.executors.ray.executor", None)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         yield {"address": f"127.0.0.1:{unused.getsockname()[1]}"}

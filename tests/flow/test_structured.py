@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from rowmill.datasets import JSON
+from rowmill.data import JSON
 from rowmill.errors import RowError
 from rowmill.modes.structured import Structure
 

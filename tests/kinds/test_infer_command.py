@@ -4,11 +4,11 @@ from contextlib import closing
 import pytest
 from aiohttp import web
 
-from rowmill.infer.window import Window
-from rowmill.store import Shelf
+from rowmill.executors.online.concurrency import ConcurrencyLimiter
+from rowmill.store import ModelCache
 from support.commands import invoke
-from support.embedded import SMALL, save_untrained
 from support.fake_vllm import FakeVllm
+from support.models import SMALL, save_untrained
 from support.pictures import picture
 from support.rows import read_rows, write_rows
 from support.server import FakeServer, error, prompt_of
@@ -112,9 +112,9 @@ def test_greedy_decoding_warns_of_what_it_ignores(infer, server, options, ignore
 
 
 def test_checkpoints_come_at_least_every_fraction_of_the_rows(infer, server, tmp_path, monkeypatch):
-    sizes, add = [], Shelf.add
-    monkeypatch.setattr(Shelf, "add", lambda *args: sizes.append(len(args[1])) or add(*args))
-    monkeypatch.setattr("rowmill.infer.asker.Window", lambda most: Window(1))
+    sizes, add = [], ModelCache.add
+    monkeypatch.setattr(ModelCache, "add", lambda *args: sizes.append(len(args[1])) or add(*args))
+    monkeypatch.setattr("rowmill.executors.online.sender.ConcurrencyLimiter", lambda most: ConcurrencyLimiter(1))
     write_rows(tmp_path / "in.jsonl", [{"input": str(number)} for number in range(40)])
     infer("--checkpoint_every 0.1 --do_sample --top_k -1")
     assert (sum(sizes), max(sizes)) == (40, 4)

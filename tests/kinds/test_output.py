@@ -10,9 +10,9 @@ import pytest
 from aiohttp import web
 
 from rowmill import BadJob, Job, RowmillError
-from rowmill.exchange import Model
 from rowmill.modes import create_mode
 from rowmill.output.formatters import load_formatter
+from rowmill.types import Model
 from support.rows import read_rows, reviews
 from support.server import error, prompt_of, saying
 
@@ -146,7 +146,7 @@ def test_the_payload_log_has_each_request_with_its_id_timing_and_attempts(run, s
 
 @pytest.mark.parametrize(("setting", "kept"), [("off", None), ("requests", "request"), ("responses", "response")])
 def test_the_payload_log_keeps_only_the_side_that_is_asked_for(run, monkeypatch, setting, kept):
-    monkeypatch.setattr("rowmill.infer.payload_log._PART_BYTES", 500)
+    monkeypatch.setattr("rowmill.executors.payload_log._PART_BYTES", 500)
     run(payload_log=setting)
     assert [entry.keys() & {"request", "response"} for entry in logged(run)] == ([{kept}] * 20 if kept else [])
 

@@ -7,12 +7,12 @@ import pytest
 from aiohttp import web
 
 from rowmill import BadJob, Job
+from rowmill._util.files import Location
 from rowmill.engines import create_engine
-from rowmill.engines.model import pin_model
+from rowmill.engines.pinning import pin_model
 from rowmill.errors import EngineDown, RetryLater, RowError
-from rowmill.exchange import Request
-from rowmill.files import Location
 from rowmill.store import Store
+from rowmill.types import Request
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 

@@ -8,13 +8,13 @@ from aiohttp import web
 
 from rowmill import BadJob, Job
 from rowmill.engines import create_engine
-from rowmill.engines.endpoints import create_endpoint
-from rowmill.engines.model import pin_model
+from rowmill.engines.openai.codecs import create_endpoint
+from rowmill.engines.pinning import pin_model
 from rowmill.errors import RetryLater, RowError
-from rowmill.exchange import Model, Request
 from rowmill.modes import create_mode
 from rowmill.plan.keys import key_of
 from rowmill.store.store import digest_of
+from rowmill.types import Model, Request
 from support.fake_vllm import FakeVllm
 from support.server import error, prompt_of
 

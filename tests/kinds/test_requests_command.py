@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rowmill.store import Shelf
+from rowmill.store import ModelCache
 from support.commands import invoke
 from support.rows import read_rows, write_rows
 from support.server import error, prompt_of
@@ -27,8 +27,8 @@ def test_each_option_has_its_effect_as_a_flag_and_as_a_variable(server, tmp_path
         return error(400, "refused") if prompt_of(body) in ("p4", "p5") else None
 
     server.fault = fault
-    checkpoints, add = [], Shelf.add
-    monkeypatch.setattr(Shelf, "add", lambda *args: checkpoints.append(len(args[1])) or add(*args))
+    checkpoints, add = [], ModelCache.add
+    monkeypatch.setattr(ModelCache, "add", lambda *args: checkpoints.append(len(args[1])) or add(*args))
     rows = [{"id": number, "note": "n", "prompt": f"p{number}", "output": 1} for number in range(12)]
     write_rows(tmp_path / "in" / "req-2", rows[:7])
     write_rows(tmp_path / "in" / "req-10", rows[7:])

@@ -9,11 +9,11 @@ import pytest
 from pydantic import ValidationError
 
 from rowmill import BadJob, InputRefused, Job
-from rowmill.datasets import JSON
-from rowmill.engines.kserve_metadata import _read, locate
+from rowmill.data import JSON
+from rowmill.engines.kserve.metadata import _read, locate
 from rowmill.errors import RowError
-from rowmill.exchange import Model
 from rowmill.modes import create_mode
+from rowmill.types import Model
 
 
 def job(url="http://127.0.0.1:1", model="m", **tensors):

@@ -49,7 +49,7 @@ def test_as_many_batches_run_at_once_as_there_are_lanes(lanes):
 
 
 @pytest.mark.parametrize("lanes", [1, 4])
-@pytest.mark.parametrize("error", [RowError("bad: row"), RetryLater("HTTP 500: row")])
+@pytest.mark.parametrize("error", [RowError("bad", "row"), RetryLater("HTTP 500", "row")])
 def test_only_the_bad_row_of_a_failed_batch_fails(error, lanes):
     results, batches, _ = submit_all(range(64), raising(error, lambda batch: 37 in batch), size=64, lanes=lanes)
     assert results == [error if item == 37 else item * 2 for item in range(64)]
@@ -57,24 +57,26 @@ def test_only_the_bad_row_of_a_failed_batch_fails(error, lanes):
 
 
 def test_a_passing_fault_of_a_whole_batch_fails_no_row():
-    results, _, _ = submit_all(range(4), raising(RetryLater("HTTP 500"), lambda batch: len(batch) == 4), size=4)
+    results, _, _ = submit_all(
+        range(4), raising(RetryLater("HTTP 500", "batch"), lambda batch: len(batch) == 4), size=4
+    )
     assert results == [0, 2, 4, 6]
 
 
 def test_an_unreachable_server_fails_its_batch_unsplit_and_the_next_is_still_tried():
-    error = Unreachable("refused")
+    error = Unreachable("no connection", "refused")
     results, batches, _ = submit_all(range(4), raising(error, lambda batch: 0 in batch), size=2)
     assert (results, batches) == ([error, error, 4, 6], [[0, 1], [2, 3]])
 
 
-@pytest.mark.parametrize("error", [Throttled("HTTP 429", 5), EngineDown("gone")])
+@pytest.mark.parametrize("error", [Throttled("HTTP 429", "slow down", seconds=5), EngineDown("gone")])
 def test_nothing_more_is_sent_to_a_server_that_is_throttling_or_down(error):
     results, batches, _ = submit_all(range(8), raising(error), size=4)
     assert (results, batches) == ([error] * 8, [[0, 1, 2, 3]])
 
 
 def test_a_row_error_among_the_results_is_raised_for_that_row():
-    error = RowError("too long")
+    error = RowError("too long", "row")
     assert submit_all([1, 2], lambda batch: [error, 4], size=2)[:2] == ([error, 4], [[1, 2]])
 
 

@@ -9,7 +9,7 @@ from sentence_transformers.base.modules import Dense, Normalize, Transformer
 from sentence_transformers.sentence_transformer.modules import LayerNorm, Pooling
 
 from rowmill.errors import BadJob
-from support.embedded import BASE, SCORER, SENTENCES, SENTIMENT, SMALL, ask, save_untrained
+from support.models import BASE, SCORER, SENTENCES, SENTIMENT, SMALL, ask, save_untrained
 
 TEXTS = [
     "Superb.",

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from rowmill.engines.embedded.sizing import BatchLimits
+from rowmill.engines.transformers.sizing import BatchLimits
 from rowmill.errors import BadJob, EngineDown
-from support.embedded import SENTENCES, SMALL, ask, engine_for, request, save_untrained
+from support.models import SENTENCES, SMALL, ask, engine_for, request, save_untrained
 
 BODIES = [{"prompt": [100 + row] * 10} for row in range(16)]
 SHORT = {"max_tokens": 2}
@@ -161,13 +161,13 @@ def test_a_row_that_has_ended_is_answered_while_its_batch_goes_on_and_leaving_st
 def test_torch_loads_only_on_entering_and_the_libraries_print_nothing(tiny):
     script = f"""
 import sys
-from support.embedded import ask, engine_for
+from support.models import ask, engine_for
 engine_for({str(tiny)!r})
 assert "torch" not in sys.modules and "transformers" not in sys.modules
 print(*map(type, ask({str(tiny)!r}, [{{"prompt": "Hi"}}, {{"prompt": "a " * 9000}}], sampling={SHORT})))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert (done.stderr, done.stdout) == ("", "<class 'rowmill.exchange.Answer'> <class 'rowmill.errors.RowError'>\n")
+    assert (done.stderr, done.stdout) == ("", "<class 'rowmill.types.Answer'> <class 'rowmill.errors.RowError'>\n")
 
 
 def test_rows_of_like_length_go_together_and_the_oldest_is_never_passed_over():

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from rowmill.errors import BadJob
-from support.embedded import BASE, CHAT, SMALL, ask, request, save_untrained, texts, tokenizer_of, user
+from support.models import BASE, CHAT, SMALL, ask, request, save_untrained, texts, tokenizer_of, user
 
 PROMPTS = [
     "Hi",
@@ -148,7 +148,7 @@ def test_the_models_end_token_ends_an_answer_unless_min_tokens_or_ignore_eos_for
 
 @pytest.mark.parametrize("own_loop", [True, False])
 def test_the_models_own_sampling_defaults_do_not_leak_in(tmp_path, monkeypatch, greedy, own_loop):
-    monkeypatch.setattr("rowmill.engines.embedded.decoding.can_shrink", lambda network: own_loop)
+    monkeypatch.setattr("rowmill.engines.transformers.decoding.can_shrink", lambda network: own_loop)
     defaults = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 0.1, "num_beams": 3, "max_length": 4}
     folder = with_generation_config(tmp_path, suppress_tokens=greedy[:1], **defaults)
     assert texts(ask(folder, BODIES[:1], sampling={"max_tokens": 12})) == decoded([greedy])

@@ -13,9 +13,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from PIL import Image
 
 from rowmill.errors import BadJob, RowError
-from rowmill.images import ImageResolver, inline_images
 from rowmill.job import Job
-from support.embedded import VISION, ask, request, texts
+from rowmill.media.images import ImageResolver, inline_images
+from support.models import VISION, ask, request, texts
 from support.pictures import COLOUR_QUESTION, data_url, picture
 
 RED, BLUE = picture("red"), picture("blue")
@@ -58,7 +58,7 @@ def sent(data, tmp_path):
 
 @pytest.fixture
 def web(monkeypatch):
-    monkeypatch.setattr("rowmill.image_sources.WEB_PAUSES", (0, 0))
+    monkeypatch.setattr("rowmill.media.image_sources.WEB_PAUSES", (0, 0))
     asked = []
 
     class Handler(BaseHTTPRequestHandler):

@@ -20,7 +20,7 @@ from rowmill import Job
 from rowmill.cli import main
 from rowmill.cli.tune import describe, tune_job
 from rowmill.errors import BadJob
-from support.embedded import SMALL, save_untrained
+from support.models import SMALL, save_untrained
 from support.pictures import data_url, picture
 from support.rows import read_rows, write_rows
 from support.server import error
@@ -128,7 +128,7 @@ def test_tune_finds_the_largest_batch_of_the_longest_row_with_its_answer(tunable
         return forward(self, input_ids, **others)
 
     monkeypatch.setattr(transformers.LlamaModel, "forward", small_device)
-    monkeypatch.setattr("rowmill.engines.embedded.tuning.Tuner.tries_memory", True)
+    monkeypatch.setattr("rowmill.engines.transformers.tuning.Tuner.tries_memory", True)
     assert tune_job(Job(**tunable, sampling={"max_tokens": 4}), seconds=0)["largest"] == 11
 
 

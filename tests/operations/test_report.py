@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from rowmill import InputRefused, OutputRejected, RowmillError
-from rowmill.validation.report import plots
+from rowmill.report import plots
 from support.deployed import Api, poll
 from support.rows import reviews
 from support.server import error, prompt_of

@@ -16,10 +16,10 @@ import pytest
 
 from rowmill import BadJob
 from rowmill.errors import EngineDown
-from rowmill.infer import watching
+from rowmill.executors import watching
 from support import slotted_vllm
-from support.embedded import CHAT
 from support.fake_vllm import is_alive
+from support.models import CHAT
 from support.processes import start_rowmill, wait_for
 from support.ray_cluster import ray_cluster
 from support.rows import reviews, write_rows
@@ -203,7 +203,7 @@ def test_ray_restarts_a_replica_that_dies_during_the_probe(run, engines):
 
 
 def test_a_replica_that_keeps_dying_stops_the_run(run, engines, monkeypatch):
-    monkeypatch.setattr("rowmill.cluster.crew.MOST_DEATHS", 2)
+    monkeypatch.setattr("rowmill.executors.ray.pool.MOST_DEATHS", 2)
     running = engines.start(numbered(1, lambda _: True))
     for life in (1, 2):
         engines.wait_for(running, lambda life=life: len(engines.asked) == life)

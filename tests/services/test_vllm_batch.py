@@ -9,7 +9,7 @@ import pytest
 
 from rowmill import Job
 from rowmill.engines import create_engine
-from rowmill.exchange import Model
+from rowmill.types import Model
 from support import vllm
 from support.rows import read_rows, write_rows
 

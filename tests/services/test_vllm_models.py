@@ -8,9 +8,9 @@ import pytest
 
 from rowmill import Job
 from rowmill.engines import create_engine
-from rowmill.exchange import Model
-from rowmill.images import ImageResolver
-from support.embedded import SENTENCES, VISION, request, texts, tokenizer_of
+from rowmill.media.images import ImageResolver
+from rowmill.types import Model
+from support.models import SENTENCES, VISION, request, texts, tokenizer_of
 from support.pictures import COLOUR_QUESTION, picture
 from support.rows import read_rows, write_rows
 

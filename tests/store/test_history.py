@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from rowmill import RowmillError
-from rowmill.files import Location
+from rowmill._util.files import Location
 from support.rows import write_rows
 from support.server import error
 from support.stages import run_stages

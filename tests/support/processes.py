@@ -9,7 +9,7 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-from rowmill.child import Child, private_folder
+from rowmill._util.child import Child, private_folder
 
 BIN = Path(sys.executable).parent
 SERVICES = Path(

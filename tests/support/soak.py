@@ -84,7 +84,7 @@ def soak(folder, kills, bucket=None, seed=0):
 def _run(job, disk, target, fraction, seconds):
     """Returns the stage in which it was killed, if it was. `seconds` keeps each stage's latest duration."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rowmill.flows", "pandas", "s3fs", "rowmill.engines.openai", "support.soak"])
+    context.set_forkserver_preload(["rowmill.flows", "pandas", "s3fs", "rowmill.engines.openai.engine", "support.soak"])
     news, pipe = context.Pipe(duplex=False)
     process = context.Process(target=_flow, args=(job, disk, os.environ["PREFECT_API_URL"], pipe))
     process.start()

@@ -2,22 +2,23 @@
 
 import asyncio
 
-from rowmill import datasets
-from rowmill.infer import Runner
-from rowmill.infer.loop import run_until_signal
+from rowmill import data as datasets
+from rowmill._util.scratch import scratch_folder
+from rowmill.executors import Runner
+from rowmill.executors.loop import run_until_signal
+from rowmill.job.split import input_settings
 from rowmill.output.merge import merge
+from rowmill.pipeline.run import Run
 from rowmill.plan import make_plan
-from rowmill.run import Run
-from rowmill.scratch import scratch_folder
-from rowmill.store.claims import release_older
-from rowmill.store.folding import fold
+from rowmill.store.compaction import compact
+from rowmill.store.gc_roots import release_older
 
 
 def run_stages(job, **options):
     """Returns the merged rows."""
     with scratch_folder(job.scratch) as scratch:
         run = Run.prepare(job, scratch, **options)
-        snapshot = datasets.ingest(job, run.folder("input"))
+        snapshot = datasets.ingest(input_settings(job), run.folder("input"))
         plan = make_plan(run, snapshot)
 
         async def ask():
@@ -29,5 +30,5 @@ def run_stages(job, **options):
         run_until_signal(ask())
         table, _ = merge(run, snapshot, plan)
         release_older(run.store, run.claimant, plan.digest)
-        fold(run.shelf)
-        return [row for batch in table.batches() for row in batch.records()]
+        compact(run.cache)
+        return [row for batch in table.partitions() for row in batch.records()]

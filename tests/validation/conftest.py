@@ -5,8 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rowmill.datasets import ingest
+from rowmill.data import ingest
 from rowmill.job import Job
+from rowmill.job.split import check_settings, input_settings
+from rowmill.types import Failure
 from rowmill.validation import check_input, check_output
 
 
@@ -21,9 +23,12 @@ class Bench:
     def expect(name, **kwargs):
         return {"type": f"expect_{name}", "kwargs": kwargs}
 
-    def job(self, path="unread.csv", *, job=None, **checks):
+    def _job(self, path="unread.csv", *, job=None, **checks):
         settings = {"model": "any", "scratch": str(self.folder / "scratch [1]")} | (job or {})
         return Job(input=str(path), checks=checks, **settings)
+
+    def job(self, **fields):
+        return check_settings(self._job(**fields))
 
     def load(self, data, *, job=None, **checks):
         """Text is a CSV file, a list is JSON Lines, and columns are Parquet."""
@@ -35,8 +40,8 @@ class Bench:
             (path := folder / "rows.jsonl").write_text("".join(f"{json.dumps(record)}\n" for record in data))
         else:
             pq.write_table(pa.table(data), path := folder / "rows.parquet")
-        made = self.job(path, job=job, **checks)
-        return made, ingest(made, folder / "snapshot")
+        made = self._job(path, job=job, **checks)
+        return check_settings(made), ingest(input_settings(made), folder / "snapshot")
 
     def input(self, data, *expectations, job=None, **checks):
         return check_input(*self.load(data, job=job, input=list(expectations), **checks))
@@ -48,6 +53,8 @@ class Bench:
         error = f"{(job or {}).get('output_column', 'output')}_error"
         columns = {error: pa.nulls(len(pa.table(columns)), pa.string())} | columns
         _, snapshot = self.load(columns, job={"output_column": "elsewhere"})
+        errors = enumerate(pa.table(columns)[error].to_pylist())
+        snapshot = snapshot.marked((row, Failure(*text.split(": ", 1))) for row, text in errors if text)
         return check_output(self.job(job=job, output=list(expectations), **checks), snapshot)
 
 

@@ -13,7 +13,7 @@ TYPED = {"input_schema": {"stars": "int"}}
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("rowmill.validation.table.PIECE_ROWS", 2)
+    monkeypatch.setattr("rowmill.validation.column_copy.PIECE_ROWS", 2)
 
 
 def rows(result):
@@ -21,7 +21,7 @@ def rows(result):
 
 
 def problems(snapshot):
-    return {batch.start + index: why for batch in snapshot.batches() for index, why in batch.problems.items()}
+    return {batch.start + index: str(why) for batch in snapshot.partitions() for index, why in batch.failures.items()}
 
 
 def test_a_refusal_lists_each_broken_check_with_its_count_and_first_rows(bench, monkeypatch):

@@ -174,7 +174,7 @@ def test_batched_checks_agree_with_great_expectations_on_the_whole_frame(bench, 
     table = some_table(draw)
     expectations = list(some_expectations(draw, table.to_pandas()))
     monkeypatch.setattr(
-        "rowmill.validation.table.PIECE_ROWS", draw.choice([1, 2, 3, 5] if len(table) < 20 else [3, 7, 1000])
+        "rowmill.validation.column_copy.PIECE_ROWS", draw.choice([1, 2, 3, 5] if len(table) < 20 else [3, 7, 1000])
     )
 
     verdict, _ = check_input(*bench.load(table, input=expectations))

@@ -128,11 +128,12 @@ def in_a_new_process(bench, checks, question):
     _, snapshot = bench.load({"id": [1, 1], "output_error": [None, "bad"]}, job={"output_column": "elsewhere"})
     script = f"""
 import os, sys
-from rowmill.datasets import Snapshot
+from rowmill.data import Table
 from rowmill.job import Job
+from rowmill.job.split import check_settings
 from rowmill.validation import check_input, check_output, preload, validate_checks
 os.environ.pop("GX_ANALYTICS_ENABLED")
-job, snapshot = Job(input="unread.csv", model="any", checks={checks!r}), {snapshot!r}
+job, snapshot = check_settings(Job(input="unread.csv", model="any", checks={checks!r})), {snapshot!r}
 preload(job)
 validate_checks(job, snapshot.schema)
 print(check_input(job, snapshot)[0].passed, check_output(job, snapshot).passed, {question})

@@ -1,0 +1,83 @@
+"""A column's cells, between Arrow and Python."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill._util import jsontext
+from rowmill.data.schema import JSON, is_list, leaves
+
+_PLAIN = (pa.string(), pa.large_string(), pa.bool_())
+
+
+def to_python(cells: pa.ChunkedArray) -> list[Any]:
+    """JSON cells are decoded and maps become dicts. A time that Python cannot hold becomes text."""
+    kind = cells.type
+    if kind in _PLAIN or (not cells.null_count and (pa.types.is_integer(kind) or kind == pa.float64())):
+        return cells.to_numpy().tolist()
+    inner = leaves(kind)
+    if pa.time64("ns") in inner:
+        cells = cells.cast(_times_as_text(kind))
+    try:
+        values = cells.to_pylist(maps_as_pydicts="strict") if "map<" in str(kind) else cells.to_pylist()
+    except (KeyError, TypeError):
+        values = cells.to_pylist()
+    except (OverflowError, ValueError):
+        return [_one_by_one(cells.slice(index, 1)) for index in range(len(cells))]
+    return [_decoded(value, kind) for value in values] if any(map(_is_json, inner)) else values
+
+
+def to_arrow(values: list[Any], kind: pa.DataType) -> pa.Array:
+    if kind == JSON:
+        texts = [None if value is None else jsontext.dumps(value) for value in values]
+        return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.string()))
+    return pa.array(values, kind)
+
+
+def conform(cells: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
+    """The same values under the type that their column has across all files."""
+    if cells.type == kind:
+        return cells
+    if pa.types.is_null(cells.type):
+        return pa.nulls(len(cells), kind)
+    if kind == JSON or kind.num_fields:
+        return to_arrow(to_python(cells), kind)
+    return cells.cast(kind)
+
+
+def _one_by_one(cell: pa.ChunkedArray) -> Any:
+    try:
+        return cell.to_pylist()[0]
+    except (OverflowError, ValueError):
+        text = cell.cast(_times_as_text(cell.type)).to_pylist()[0]
+        # Past the year 32767 Arrow has no spelling either.
+        return cell[0].value if isinstance(text, str) and text.startswith("<") else text
+
+
+def _is_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.JsonType)
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    if value is None:
+        return None
+    if _is_json(kind):
+        try:
+            return jsontext.loads(value)
+        except ValueError:  # Nothing makes a Parquet file's JSON column hold JSON.
+            return value
+    if is_list(kind):
+        return [_decoded(item, kind.value_type) for item in value]
+    if pa.types.is_struct(kind):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    return value
+
+
+def _times_as_text(kind: pa.DataType) -> pa.DataType:
+    if is_list(kind):
+        return pa.list_(_times_as_text(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: _times_as_text(field.type) for field in kind})
+    if pa.types.is_map(kind):
+        return pa.map_(_times_as_text(kind.key_type), _times_as_text(kind.item_type))
+    return pa.string() if pa.types.is_temporal(kind) else kind

@@ -1,0 +1,99 @@
+"""What readers give, and the limits that they keep."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.errors import InputRefused
+from rowmill.types import INVALID_INPUT, Failure
+
+BATCH_ROWS = 8192
+BATCH_BYTES = 8 * 2**20
+MOST_COLUMNS = 20_000
+DEEPEST_NESTING = 200
+
+
+@dataclass(frozen=True)
+class Broken:
+    """Why a record or a value cannot be read."""
+
+    cause: str
+    remedy: str
+    text: str = ""
+
+    def refusal(self, place: str) -> str:
+        return f"{place}: {self._shown(120)}. {self.remedy} To fail only such rows, set checks.on_invalid to mark."
+
+    def failure(self, place: str) -> Failure:
+        return Failure(INVALID_INPUT, f"{place}: {self._shown(1000)}")
+
+    def _shown(self, most: int) -> str:
+        return f"{self.cause}: {excerpt(self.text, most)}" if self.text else self.cause
+
+
+@dataclass
+class JsonRows:
+    texts: list[bytes]
+    """Each record as it was written, on one line."""
+    records: list[dict[str, Any]]
+    surrogates: bool
+    """Whether a string might hold a lone surrogate."""
+
+    def __getitem__(self, rows: slice) -> "JsonRows":
+        return JsonRows(self.texts[rows], self.records[rows], self.surrogates)
+
+
+@dataclass
+class RowGroup:
+    """Consecutive records of one file. A broken one keeps its place, with no values."""
+
+    rows: pa.Table | JsonRows
+    lines: Sequence[int]
+    """Where each record starts in its file, from 1."""
+    broken: dict[int, Broken] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def batches(self, most: int | None = None) -> Iterator["RowGroup"]:
+        """The first `most` rows, in pieces that keep to the caps on rows and bytes."""
+        rows = len(self) if most is None else min(most, len(self))
+        pieces = -(-rows // BATCH_ROWS)
+        for piece in range(pieces):
+            yield from self._within_bytes(rows * piece // pieces, rows * (piece + 1) // pieces)
+
+    def _within_bytes(self, low: int, high: int) -> Iterator["RowGroup"]:
+        rows = self.rows[low:high]
+        if high - low > 1 and _size(rows) > BATCH_BYTES:
+            yield from self._within_bytes(low, (low + high) // 2)
+            yield from self._within_bytes((low + high) // 2, high)
+        else:
+            broken = {index - low: why for index, why in self.broken.items() if low <= index < high}
+            yield RowGroup(rows, self.lines[low:high], broken)
+
+
+def _size(rows: pa.Table | JsonRows) -> int:
+    if isinstance(rows, JsonRows):
+        return sum(map(len, rows.texts))
+    # Slices share a dictionary and a view's buffers, so chunking would not make them smaller.
+    return sum(
+        cells.nbytes for cells in rows.columns if "dictionary<" not in str(cells.type) and "view" not in str(cells.type)
+    )
+
+
+def excerpt(text: str, most: int = 120) -> str:
+    """Users' text made fit for a message: short, on one line and without control characters."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:most].rstrip("\r\n"))
+    return shown + "..." * (len(text.rstrip("\r\n")) > most)
+
+
+def refuse_repeated(names: Sequence[str], place: str) -> None:
+    if len(names) > MOST_COLUMNS:
+        raise InputRefused(f"{place}: there are more than {MOST_COLUMNS:,} columns. Leave out the unused ones.")
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputRefused(f"{place}: {count} columns are named {excerpt(name)}. Give each its own name.")

@@ -1,0 +1,150 @@
+"""How a delimited file is laid out, judged from its first lines."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from rowmill.data.readers.header import Header, column_names, find_header, report_title
+from rowmill.data.readers.source import Source
+from rowmill.errors import InputRefused
+
+_DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
+_SAMPLE_ROWS = 300
+# What a blank row may hold. DOS programs end a file with \x1a.
+BLANK = " \t\r\n\x1a\xa0"
+# Decoded text holds no lone surrogate of this half.
+NO_DELIMITER = "\ud800"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoting: str | None = None
+    """None until a quote shows how it is used."""
+    padded: bool = False
+    """Whether a space follows each delimiter."""
+
+    def reader(self, lines: Any) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_NONE if self.quoting == "none" else csv.QUOTE_MINIMAL,
+            escapechar="\\" if self.quoting == "backslash" else None,
+            skipinitialspace=self.padded,
+            strict=True,
+        )
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    names: dict[int, str]
+    """Columns by their position among a row's cells."""
+    width: int
+    skip: int
+    """The lines before the first row."""
+
+
+@dataclass(frozen=True)
+class _Reading:
+    dialect: Dialect
+    rows: list[list[str]]
+    ends: list[int]
+    header: Header
+
+    @property
+    def names(self) -> list[str]:
+        return self.rows[self.header.index]
+
+    @property
+    def body(self) -> list[list[str]]:
+        return [row for row in self.rows[self.header.index + 1 :] if "".join(row).strip()]
+
+    @property
+    def score(self) -> tuple[int, bool, float, int]:
+        fitting = sum(len(row) == len(self.names) for row in self.body) / len(self.body) if self.body else 1
+        return self.header.matches, len(self.names) > 1, fitting, -self.header.index
+
+
+def split_lines(text: str) -> list[str]:
+    return io.StringIO(text, newline="").readlines()
+
+
+def find_layout(lines: list[str], source: Source, usual: str) -> Layout | None:
+    """None when there are only blank lines."""
+    options = source.options
+    stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
+    given = options.delimiter or (stated and stated[1])
+    top = options.header_line - 1 if options.header_line else int(bool(stated))
+    delimiters = [given] if given else sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual)
+    readings = [reading for delimiter in delimiters if (reading := _read(lines[top:], delimiter, source))]
+    if not readings:
+        return None
+    best = max(readings, key=lambda reading: reading.score)
+    line = top + (best.ends[best.header.index - 1] if best.header.index else 0) + 1
+    rivals = [r.dialect.delimiter for r in readings if r.score == best.score and len(r.names) > 1]
+    if len(rivals) > 1 and not (best.header.matches and rivals[0] == usual):
+        both = " and by ".join(_DELIMITERS[delimiter] for delimiter in rivals)
+        raise InputRefused(f"{source.place(line)}: the rows split evenly by {both}. Set input_options.delimiter.")
+    source.delimiter = best.dialect.delimiter if len(best.names) > 1 or given else None
+    dialect = replace(best.dialect, delimiter=source.delimiter or NO_DELIMITER)
+    if options.header_line == 0:
+        return Layout(dialect, {i: f"column_{i + 1}" for i in range(len(best.names))}, len(best.names), top)
+    if dialect.delimiter != "\t" and _has_faulty_quotes(lines[line - 1 : top + best.ends[best.header.index]], dialect):
+        remedy = "Correct them, or set input_options.quoting to none, or input_options.format if it is not CSV."
+        raise InputRefused(f"{source.place(line)}: the header's quotes do not match. {remedy}")
+    if any("".join(row).strip() for row in best.rows[: best.header.index]):
+        report_title(source.place(line))
+    width = len(best.names)
+    # Some programs end every row but the header with a delimiter. On one row, it may mean that its cells shifted.
+    if len(best.body) > 1 and width > 1 and all(row[width:] == [""] for row in best.body):
+        width += 1
+    names = column_names(best.names, best.body, source.place(line))
+    return Layout(dialect, names, width, top + best.ends[best.header.index])
+
+
+def _has_faulty_quotes(lines: list[str], dialect: Dialect) -> bool:
+    try:
+        list(dialect.reader(lines))
+    except csv.Error:
+        return True
+    return False
+
+
+def _read(lines: list[str], delimiter: str, source: Source) -> _Reading | None:
+    reading = _read_as(lines, Dialect(delimiter, source.options.quoting), source)
+    if reading and len(reading.names) > 1 and all(name.startswith(" ") for name in reading.names[1:] if name):
+        cells = [cell for row in reading.body if len(row) == len(reading.names) for cell in row[1:] if cell]
+        if any(reading.names[1:]) and sum(cell.startswith(" ") for cell in cells) >= len(cells) * 0.6:
+            return _read_as(lines, replace(reading.dialect, padded=True), source)
+    return reading
+
+
+def _read_as(lines: list[str], dialect: Dialect, source: Source) -> _Reading | None:
+    records = list(islice(_records(lines, dialect), _SAMPLE_ROWS))
+    rows = [row for row, _ in records]
+    header = find_header(rows, source.wanted)
+    if header is None:
+        return None
+    if source.options.header_line is not None:
+        first = next(index for index, row in enumerate(rows) if "".join(row).strip())
+        header = Header(first, header.matches if header.index == first else 0)
+    return _Reading(dialect, rows, [end for _, end in records], header)
+
+
+def _records(lines: Sequence[str], dialect: Dialect) -> Iterator[tuple[list[str], int]]:
+    """Each record and the line that it ends on. A line with faulty quotes is simply split."""
+    done = 0
+    while done < len(lines):
+        start, reader = done, dialect.reader(islice(lines, done, None))
+        try:
+            for row in reader:
+                done = start + reader.line_num
+                yield row, done
+        except csv.Error:
+            done += 1
+            yield lines[done - 1].rstrip("\r\n").split(dialect.delimiter), done

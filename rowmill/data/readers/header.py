@@ -1,0 +1,79 @@
+"""Which row of a table names its columns. Shared by delimited text and workbooks."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowmill.data.names import loose
+from rowmill.data.readers.base import refuse_repeated
+
+log = logging.getLogger(__name__)
+
+DEEPEST_HEADER = 50
+_NUMBER_OR_DATE = re.compile(r"[-+\d.,/: ]+")
+
+
+@dataclass(frozen=True)
+class Header:
+    index: int
+    """Its place among the rows."""
+    matches: int
+    """How many of the job's columns it names."""
+
+
+def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header | None:
+    """The first row, unless what stands above a later one can only be a title. None when all rows are blank."""
+    filled = [sum(1 for cell in row if cell.strip()) for row in rows]
+    used = [index for index, count in enumerate(filled) if count]
+    if not used:
+        return None
+    names = set(map(loose, wanted))
+
+    def is_under_a_title(index: int) -> bool:
+        above = [other for other in used if other < index]
+        narrower = all(filled[other] < filled[index] or rows[other][0].startswith("#") for other in above)
+        return narrower or not (filled[index - 1] or any(map(_NUMBER_OR_DATE.fullmatch, map(str.strip, rows[index]))))
+
+    def matches(index: int) -> int:
+        return len(names.intersection(loose(cell) for cell in rows[index] if len(cell) < 500))
+
+    def heads_a_table(index: int) -> bool:
+        below = [other for other in used if other > index]
+        even = sum(len(rows[other]) == len(rows[index]) for other in below) > 0.8 * len(below)
+        # Prose has spaces after its commas, and data has bare numbers.
+        plain = not any(cell.startswith(" ") or _NUMBER_OR_DATE.fullmatch(cell) for cell in rows[index])
+        return filled[index] > 1 and even and (plain or matches(index) > 1)
+
+    candidates = [index for index in used[:DEEPEST_HEADER] if is_under_a_title(index)]
+    best = max(candidates, key=matches)
+    if matches(best):
+        # A title, or a heading over a group of columns, can be a column's name too.
+        wider = (i for i in candidates if filled[i] > filled[best] and matches(i) == matches(best) and heads_a_table(i))
+        is_sparse = filled[best] == 1 or not all(rows[best][1:])
+        return Header(next(wider, best) if is_sparse else best, matches(best))
+    first = used[0]
+    usual = Counter(filled[index] for index in used).most_common(1)[0][0]
+    # pandas leaves the name of the index empty, which is no sign of a title.
+    is_lone = filled[first] == 1 and bool(rows[first][0].strip() or len(rows[first]) > 2)
+    for index in candidates[1:]:
+        set_apart = not filled[index - 1] and filled[first] < filled[index]
+        if (is_lone or set_apart) and filled[index] >= usual and heads_a_table(index):
+            return Header(index, 0)
+    return Header(first, 0)
+
+
+def column_names(header: Sequence[str], rows: Sequence[Sequence[str]], place: str) -> dict[int, str]:
+    """Names by position. A column without a name is called after its position, or left out if `rows` leave it empty."""
+    names = {
+        index: name if name.strip() else f"column_{index + 1}"
+        for index, name in enumerate(header)
+        if name.strip() or any(len(row) == len(header) and row[index].strip() for row in rows)
+    }
+    refuse_repeated(list(names.values()), place)
+    return names
+
+
+def report_title(place: str) -> None:
+    log.warning("%s is taken as the header. If that is wrong, set input_options.header_line.", place)

@@ -1,0 +1,171 @@
+"""One Arrow type for each column, from every value in it. A column that no plain type holds exactly is JSON."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, repeat
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowmill.data.names import match_column
+
+JSON = pa.json_()
+
+_EXACT_IN_A_FLOAT = 2**53
+# Past these, objects are maps or trees rather than records, and Parquet readers do badly on them as structs.
+_MOST_FIELDS = 256
+_DEEPEST_TYPE = 16
+_SCALARS = {str: pa.string(), bool: pa.bool_(), float: pa.float64()}
+_TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+
+
+class Columns:
+    """The columns seen so far, in order of first appearance."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, _Column] = defaultdict(_Column)
+        self._first: pa.Schema | None = None
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
+    def known_as(self, names: list[str]) -> list[str]:
+        """These names as earlier files spelled them, so that `Text` in one file does not leave `text` empty."""
+        absent = [name for name in self._columns if name not in names]
+        known = [name if name in self._columns else match_column(name, absent) or name for name in names]
+        return known if len(set(known)) == len(known) else names
+
+    def see_table(self, table: pa.Table) -> None:
+        if self._first is None:
+            self._first = table.schema
+        for field, cells in zip(table.schema, table.columns, strict=True):
+            self._columns[field.name].see_cells(cells)
+
+    def see_records(self, records: Sequence[dict[str, Any]], *, surrogates: bool) -> None:
+        for name, values in _by_key(records).items():
+            self._columns[name].see_values(values, surrogates)
+
+    def schema(self) -> pa.Schema:
+        schema = pa.schema({name: column.settled() for name, column in self._columns.items()})
+        if self._first is None or (schema.names, schema.types) != (self._first.names, self._first.types):
+            return schema
+        # pandas and Hugging Face keep their dtypes and features in the metadata.
+        return pa.schema([field.with_nullable(True) for field in self._first], self._first.metadata)
+
+
+class _NoCommonType(Exception):
+    pass
+
+
+class _Column:
+    def __init__(self) -> None:
+        self.type = pa.null()
+        self.has_wide_integer = False
+        self.has_integer_as_float = False
+
+    def settled(self) -> pa.DataType:
+        inexact = self.has_wide_integer and self.has_integer_as_float
+        return JSON if inexact or _has_empty_struct(self.type) else self.type
+
+    def see_cells(self, cells: pa.ChunkedArray) -> None:
+        if cells.type in (pa.int64(), pa.uint64()):
+            extremes = pc.min_max(cells).as_py().values()
+            self.has_wide_integer |= any(abs(extreme or 0) > _EXACT_IN_A_FLOAT for extreme in extremes)
+        elif cells.type.num_fields and "int64" in str(cells.type):
+            self.has_wide_integer = True
+        try:
+            self.type = self._common(self.type, cells.type)
+        except _NoCommonType:
+            self.type = JSON
+
+    def see_values(self, values: list[Any], surrogates: bool) -> None:
+        try:
+            if self.type != JSON:
+                self.type = self._common(self.type, self._infer(values, surrogates, 0))
+        except (_NoCommonType, UnicodeEncodeError):
+            self.type = JSON
+
+    def _infer(self, values: list[Any], surrogates: bool, depth: int) -> pa.DataType:
+        kinds = set(map(type, values)) - {type(None)}
+        if not kinds:
+            return pa.null()
+        if int in kinds and kinds <= {int, float}:
+            integers = [value for value in values if type(value) is int] if float in kinds else [*filter(None, values)]
+            low, high = min(integers, default=0), max(integers, default=0)
+            self.has_wide_integer |= max(-low, high) > _EXACT_IN_A_FLOAT
+            self.has_integer_as_float |= float in kinds
+            if low < -(2**63) or high >= 2**63:
+                raise _NoCommonType
+            return pa.float64() if float in kinds else pa.int64()
+        if len(kinds) > 1 or depth > _DEEPEST_TYPE:
+            raise _NoCommonType
+        if kinds == {list}:
+            return pa.list_(self._infer(list(chain.from_iterable(filter(None, values))), surrogates, depth + 1))
+        if kinds == {dict}:
+            fields = _by_key(list(filter(None, values)))
+            if len(fields) > _MOST_FIELDS:
+                raise _NoCommonType
+            return pa.struct({key: self._infer(inner, surrogates, depth + 1) for key, inner in fields.items()})
+        if surrogates and kinds == {str}:
+            "".join(filter(None, values)).encode()
+        return _SCALARS[kinds.pop()]
+
+    def _common(self, one: pa.DataType, other: pa.DataType) -> pa.DataType:
+        types = pa.types
+        if one == other or types.is_null(other):
+            return one
+        if types.is_null(one):
+            return other
+        if types.is_dictionary(one) or types.is_dictionary(other):
+            return self._common(*(kind.value_type if types.is_dictionary(kind) else kind for kind in (one, other)))
+        if one in _TEXTS and other in _TEXTS:
+            return pa.large_string()
+        if types.is_struct(one) and types.is_struct(other):
+            fields = {field.name: field.type for field in one}
+            for field in other:
+                fields[field.name] = self._common(fields.get(field.name, pa.null()), field.type)
+            if len(fields) > _MOST_FIELDS:
+                raise _NoCommonType
+            return pa.struct(fields)
+        if is_list(one) and is_list(other):
+            return pa.list_(self._common(one.value_type, other.value_type))
+        if all(types.is_integer(kind) or types.is_floating(kind) for kind in (one, other)):
+            if types.is_floating(one) or types.is_floating(other):
+                self.has_integer_as_float |= types.is_integer(one) or types.is_integer(other)
+                return pa.float64()
+            if pa.uint64() not in (one, other):
+                return pa.int64()
+        raise _NoCommonType
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def leaves(kind: pa.DataType) -> list[pa.DataType]:
+    """The types at the bottom of a nested one, or the type itself."""
+    if pa.types.is_dictionary(kind):
+        return leaves(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType) and kind != JSON:
+        return leaves(kind.storage_type)
+    return [leaf for index in range(kind.num_fields) for leaf in leaves(kind.field(index).type)] or [kind]
+
+
+def _has_empty_struct(kind: pa.DataType) -> bool:
+    # Parquet cannot hold one.
+    return any(map(pa.types.is_struct, leaves(kind)))
+
+
+def _by_key(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    keys = dict.fromkeys(chain.from_iterable(records))
+    if len(keys) * len(records) <= 4 * sum(map(len, records)):
+        return {key: list(map(dict.get, records, repeat(key))) for key in keys}
+    sparse: dict[str, list[Any]] = defaultdict(list)
+    for record in records:
+        for key, value in record.items():
+            sparse[key].append(value)
+    return sparse

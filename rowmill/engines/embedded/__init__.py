@@ -1,5 +1,0 @@
-"""The `transformers` engine: the model runs in this process. Only entering it imports torch."""
-
-from rowmill.engines.embedded.engine import TransformersEngine
-
-__all__ = ["TransformersEngine"]

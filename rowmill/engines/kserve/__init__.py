@@ -1,0 +1,1 @@
+"""The `kserve` engine: the Open Inference Protocol over REST."""

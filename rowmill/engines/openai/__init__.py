@@ -1,0 +1,1 @@
+"""The `openai` engine, and the codecs that it shares with `vllm`."""

@@ -1,0 +1,157 @@
+"""A request's text, messages or token ids, as the model's input."""
+
+from typing import Any, NamedTuple
+
+import jinja2
+import orjson
+import torch
+import transformers
+
+from rowmill.engines.transformers.checkpoint import Checkpoint
+from rowmill.errors import BadJob, RowError
+from rowmill.job import Job
+from rowmill.media.images import load_image
+from rowmill.types import Request
+
+# Stands in for an image's tokens until it is loaded.
+_IMAGE_TOKENS = 1024
+
+
+class ImagePrompt(NamedTuple):
+    """Pixels are large, so they are loaded only when the row's batch runs."""
+
+    text: str
+    images: list[dict[str, Any]]
+    attachments: bytes | None
+
+
+class TextPrompts:
+    def __init__(self, job: Job, checkpoint: Checkpoint, pad_token: int) -> None:
+        self._job = job
+        self._checkpoint = checkpoint
+        self._pad_token = pad_token
+        self._templates = checkpoint.tokenizer
+        self._vocabulary = checkpoint.network.get_input_embeddings().weight.shape[0]
+        self._context = checkpoint.context_length()
+        self._reserved = 0 if checkpoint.config.is_encoder_decoder else job.sampling.max_tokens
+        if job.sampling.max_tokens >= self._context + checkpoint.config.is_encoder_decoder:
+            raise BadJob(
+                f"sampling.max_tokens is {job.sampling.max_tokens}, which leaves no room for a prompt in "
+                f"{checkpoint.name}'s context of {self._context} tokens. Lower it."
+            )
+        # The first call may change the tokenizer's settings, which is not safe once two threads use it.
+        checkpoint.tokenizer("")
+
+    def read(self, request: Request) -> tuple[Any, int]:
+        """The prompt and its length. Raises RowError."""
+        body = orjson.loads(request.body)
+        if "messages" in body:
+            text = self._chat([_as_text(message) for message in body["messages"]])
+            ids = self._checkpoint.tokenizer(text, add_special_tokens=False)["input_ids"]
+        elif isinstance(ids := body["prompt"], str):
+            ids = self._checkpoint.tokenizer(ids)["input_ids"]
+        for token in ids:
+            if type(token) is not int or not 0 <= token < self._vocabulary:
+                raise RowError(
+                    "bad prompt", f"{token!r} is not one of the model's token ids, 0 to {self._vocabulary - 1}."
+                )
+        self._check_length(len(ids))
+        return ids, len(ids)
+
+    def batch(self, prompts: list[Any]) -> tuple[dict[str, torch.Tensor], list[list[int]]]:
+        """The model's inputs, and each prompt's tokens. Raises RowError if any of them is bad."""
+        left = not self._checkpoint.config.is_encoder_decoder
+        return self._checkpoint.pad(prompts, self._pad_token, left), prompts
+
+    def _chat(self, messages: list[dict[str, Any]]) -> str:
+        if not self._templates.chat_template:
+            raise RowError(
+                "bad prompt", f"{self._checkpoint.name} has no chat template. Send it text, with chat: false."
+            )
+        settings = self._checkpoint.options.default_chat_template_kwargs
+        try:
+            return self._templates.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **settings)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise RowError("bad prompt", f"the model's chat template refuses these messages: {error}") from None
+
+    def _check_length(self, length: int) -> None:
+        if not length:
+            raise RowError("empty prompt", "it has no tokens.")
+        if length + self._reserved > self._context:
+            answer = f" and max_tokens is {self._reserved}" if self._reserved else ""
+            raise RowError(
+                "too long",
+                f"the prompt has {length} tokens{answer}, but the model's context is {self._context}. "
+                f"Shorten the prompt{' or lower max_tokens' if self._reserved else ''}.",
+            )
+
+
+class VisionPrompts(TextPrompts):
+    """For a model that takes images. Its processor pads, so only the thread that runs batches may tokenise with it."""
+
+    def __init__(self, job: Job, checkpoint: Checkpoint, pad_token: int) -> None:
+        super().__init__(job, checkpoint, pad_token)
+        settings = checkpoint.options.mm_processor_kwargs
+        self._templates = self._processor = checkpoint.read(transformers.AutoProcessor, **settings)
+        parts = (self._processor, getattr(self._processor, "image_processor", None))
+        known = getattr(getattr(parts[1], "valid_kwargs", None), "__annotations__", {})
+        for name in settings:
+            if name not in known and not any(hasattr(part, name) for part in parts):
+                raise BadJob(f"engine_options.mm_processor_kwargs: {checkpoint.name}'s processor has no option {name}.")
+        self._processor.tokenizer.padding_side = "right" if checkpoint.config.is_encoder_decoder else "left"
+
+    def read(self, request: Request) -> tuple[Any, int]:
+        body = orjson.loads(request.body)
+        if "messages" not in body:
+            return super().read(request)
+        images: list[dict[str, Any]] = []
+        text = self._chat([_as_parts(message, images) for message in body["messages"]])
+        length = len(self._checkpoint.tokenizer(text, add_special_tokens=False)["input_ids"])
+        self._check_length(length)
+        return ImagePrompt(text, images, request.attachments), length + _IMAGE_TOKENS * len(images)
+
+    def batch(self, prompts: list[Any]) -> tuple[dict[str, torch.Tensor], list[list[int]]]:
+        chats = sum(isinstance(prompt, ImagePrompt) for prompt in prompts)
+        if not chats:
+            return super().batch(prompts)
+        if chats < len(prompts):
+            raise RowError("bad prompt", "token ids and messages cannot share a batch.")
+        images = [[load_image(part, prompt.attachments, self._job) for part in prompt.images] for prompt in prompts]
+        texts = [prompt.text for prompt in prompts]
+        start = self._processor.tokenizer.bos_token
+        inputs = self._processor(
+            text=texts,
+            images=images if any(images) else None,
+            padding=True,
+            add_special_tokens=not (start and texts[0].startswith(start)),
+            return_tensors="pt",
+        )
+        tokens = [ids[mask.bool()].tolist() for ids, mask in zip(inputs.input_ids, inputs.attention_mask, strict=True)]
+        self._check_length(max(map(len, tokens)))
+        return dict(inputs.to(self._checkpoint.device, dtype=self._checkpoint.network.dtype)), tokens
+
+
+def _as_text(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(message.get("content"), list):
+        return message | {"content": message.get("content") or ""}
+    images: list[dict[str, Any]] = []
+    parts = _as_parts(message, images)["content"]
+    if images:
+        raise RowError("bad prompt", "it holds an image, but the model was loaded for text. Use image_column.")
+    return message | {"content": "\n".join(part["text"] for part in parts)}
+
+
+def _as_parts(message: dict[str, Any], images: list[dict[str, Any]]) -> dict[str, Any]:
+    """Moves the message's images to `images`. A processor would fetch any address that was left in it."""
+    content = message.get("content") or ""
+    parts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(part, str) or kind == "text":
+            parts.append({"type": "text", "text": part if isinstance(part, str) else part.get("text") or ""})
+        elif kind in ("image", "image_url"):
+            images.append(part)
+            parts.append({"type": "image"})
+        else:
+            raise RowError("bad prompt", f"the transformers engine takes text and images, not a part of type {kind}.")
+    return message | {"content": parts}

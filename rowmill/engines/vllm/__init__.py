@@ -1,0 +1,1 @@
+"""The `vllm` engine: `vllm serve` as a supervised child process."""

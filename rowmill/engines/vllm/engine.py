@@ -1,0 +1,170 @@
+"""vLLM as a supervised child: a crash costs a restart, not the run."""
+
+import asyncio
+import logging
+import time
+from typing import Any, Self
+
+from rowmill.engines.base import Engine
+from rowmill.engines.openai.codecs import create_endpoint
+from rowmill.engines.vllm.quarantine import ALONE, Quarantine
+from rowmill.engines.vllm.server import VllmServer
+from rowmill.errors import BadJob, EngineDown, RetryLater, RowError
+from rowmill.job import Job
+from rowmill.types import Answer, Model, Request
+
+log = logging.getLogger(__name__)
+
+_OWN_OPTIONS = ("max_restarts", "extra_body")
+_SET_BY_ROWMILL = {
+    "model": "Use the job's model.",
+    "revision": "Use the job's revision.",
+    **dict.fromkeys(("host", "port", "uds", "api_key"), "To use a server of your own, give its url."),
+}
+# vLLM's own default for its largest GPUs.
+_MAX_NUM_SEQS = 1024
+
+
+class VllmEngine(Engine):
+    modes = ("generate", "classify", "embed", "raw")
+    loads_weights = True
+    # These move work around. Like the make-up of a batch they can change rounding, but not what is computed.
+    harmless_options = frozenset(
+        """
+        api_server_count async_scheduling block_size cpu_offload_gb data_parallel_size disable_log_stats download_dir
+        distributed_executor_backend enable_chunked_prefill enable_expert_parallel enable_prefix_caching
+        enable_prompt_tokens_details enforce_eager gpu_memory_utilization hf_token kv_cache_memory_bytes max_restarts
+        max_num_batched_tokens max_num_seqs num_gpu_blocks_override pipeline_parallel_size tensor_parallel_size
+        """.split()  # noqa: SIM905
+    )
+
+    def __init__(self, job: Job, model: Model) -> None:
+        super().__init__(job, model)
+        options = {name.replace("-", "_"): value for name, value in job.engine_options.items() if value is not None}
+        for name in options.keys() & _SET_BY_ROWMILL.keys():
+            raise BadJob(f"engine_options.{name}: Rowmill sets this itself. {_SET_BY_ROWMILL[name]}")
+        self._max_restarts = _whole_number(options, "max_restarts", 10)
+        replicas = _whole_number(options, "data_parallel_size", 1)
+        # Twice what it runs at once, so that its own queue refills a batch without a round trip.
+        self.concurrency = 2 * _whole_number(options, "max_num_seqs", _MAX_NUM_SEQS) * replicas
+        self._endpoint = create_endpoint(job, model, _adapter(job, options))
+        lora = {"enable_lora": True} if options.get("lora_modules") else {}
+        self._options = lora | {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
+
+        self._server: VllmServer | None = None
+        self._restarts = 0
+        self._answered_since_conviction = False
+        self._in_flight = 0
+        self._last_sign_of_life = 0.0
+        self._down: EngineDown | None = None
+        self._changing = asyncio.Lock()
+        self._quarantine = Quarantine()
+
+    async def __aenter__(self) -> Self:
+        await self._start()
+        self._watcher = asyncio.create_task(self._watch())
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._watcher.cancel()
+        if self._server:
+            await self._server.stop()
+
+    async def infer(self, request: Request) -> Answer:
+        crashes = 0
+        while True:
+            async with self._quarantine.admit(crashes):
+                server = await self._current()
+                try:
+                    return await self._ask(server, request)
+                except RetryLater:
+                    if await server.is_healthy():
+                        raise
+                if crashes >= ALONE:
+                    cause = " ".join(server.cause().split())
+                    self._convict()
+                    await self._restart(server)
+                    raise RowError("engine crash", f"vLLM dies on this row, also when it runs alone. {cause}")
+            crashes += 1
+            await self._restart(server)
+
+    async def _ask(self, server: VllmServer, request: Request) -> Answer:
+        if not self._in_flight:
+            self._last_sign_of_life = time.monotonic()
+        self._in_flight += 1
+        try:
+            answer = await self._endpoint.ask(server.client, request)
+        finally:
+            self._in_flight -= 1
+        self._last_sign_of_life = time.monotonic()
+        self._answered_since_conviction = True
+        return answer
+
+    async def _current(self) -> VllmServer:
+        async with self._changing:
+            if self._down or self._server is None:
+                raise self._down or EngineDown("vLLM was stopped.")
+            return self._server
+
+    async def _start(self) -> None:
+        options = await asyncio.to_thread(self._endpoint.vllm_options) | self._options
+        server = VllmServer(self.model, options, rows_choose_target=self._endpoint.rows_choose_target)
+        try:
+            await server.wait_until_ready()
+        except BaseException:
+            await server.stop()
+            raise
+        self._server = server
+
+    async def _restart(self, dead: VllmServer) -> None:
+        async with self._changing:
+            if dead is not self._server:
+                return
+            self._server, cause = None, dead.cause()
+            await dead.stop()
+            self._restarts += 1
+            try:
+                if self._restarts > self._max_restarts:
+                    raise EngineDown(
+                        f"vLLM died {self._restarts} times. {cause}\n"
+                        "Fix the cause, or raise engine_options.max_restarts, and run again: stored answers are kept."
+                    )
+                log.warning("vLLM died; restart %d of at most %d. %s", self._restarts, self._max_restarts, cause)
+                await self._start()
+            except EngineDown as error:
+                self._down = error
+                raise
+
+    def _convict(self) -> None:
+        """The restarts that found a bad row are given back, unless the engine dies on everything."""
+        if self._answered_since_conviction:
+            self._restarts = max(0, self._restarts - ALONE - 1)
+        self._answered_since_conviction = False
+
+    async def _watch(self) -> None:
+        """A request may wait long in vLLM's queue, so request_timeout bounds the engine's silence instead."""
+        while True:
+            await asyncio.sleep(0.5)
+            if server := self._server:
+                server.relay_log()
+                if self._in_flight and time.monotonic() - self._last_sign_of_life > self.job.request_timeout:
+                    log.warning("vLLM answered nothing within request_timeout (%g s).", self.job.request_timeout)
+                    await server.stop()
+
+
+def _whole_number(options: dict[str, Any], name: str, default: int) -> int:
+    value = options.get(name, default)
+    if not str(value).isdigit():
+        raise BadJob(f"engine_options.{name}: {value!r} is not a whole number. Give one, such as {default}.")
+    return int(value)
+
+
+def _adapter(job: Job, options: dict[str, Any]) -> str | None:
+    """The name to ask for: unless a request names the adapter, the base model answers it."""
+    modules = options.get("lora_modules") or []
+    modules = modules if isinstance(modules, list) else [modules]
+    if not modules or job.mode == "raw":
+        return None
+    if len(modules) > 1:
+        raise BadJob("engine_options.lora_modules: a job asks one adapter. Keep one, or name them per row in mode raw.")
+    return modules[0].get("name") if isinstance(modules[0], dict) else modules[0].partition("=")[0]

@@ -1,0 +1,1 @@
+"""The executor that sends each request to an engine, and waits for its reply."""

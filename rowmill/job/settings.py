@@ -1,0 +1,146 @@
+"""The settings that each part of Rowmill takes. No part sees the job itself: `split.py` cuts it into these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rowmill._util.secrets import redact
+from rowmill.job.checks import Checks
+from rowmill.job.cluster import Cluster
+from rowmill.job.formats import InputOptions, OutputOptions
+from rowmill.job.images import ImageAccess
+from rowmill.job.python_objects import PythonObject
+from rowmill.job.sampling import Sampling
+from rowmill.job.tensors import Tensors
+
+PromptFunction = Callable[[dict[str, Any]], Any]
+
+
+@dataclass(frozen=True)
+class InputSettings:
+    """Where the rows are, and how to read them."""
+
+    path: str
+    """A file, folder or glob. For rows in memory it is only a label, such as `<pandas DataFrame>`."""
+    in_memory: PythonObject | None = None
+    options: InputOptions = field(default_factory=InputOptions)
+    schema: dict[str, str] = field(default_factory=dict)
+    mark_invalid: bool = False
+    """Whether a broken record becomes a failed row, instead of refusing the input."""
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return redact(self.path)
+
+
+@dataclass(frozen=True)
+class CheckSettings:
+    checks: Checks
+    output_column: str = "output"
+    scratch: str | None = None
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    """For saved suites."""
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """Where the images that rows name may be read from."""
+
+    access: ImageAccess = field(default_factory=ImageAccess)
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class RequestSettings:
+    """What all of a step's requests have in common."""
+
+    mode: str = "generate"
+    sampling: Sampling = field(default_factory=Sampling)
+    output_schema: dict[str, Any] | None = None
+    truncate: bool = False
+    has_images: bool = False
+
+
+@dataclass(frozen=True)
+class ModeSettings:
+    """How a row becomes a request, and what the answer's column is called."""
+
+    input: InputSettings
+    requests: RequestSettings
+    output_column: str = "output"
+    prompt: str | PromptFunction | None = None
+    input_column: str | None = None
+    system: str | None = None
+    image_column: str | None = None
+    images: ImageSettings = field(default_factory=ImageSettings)
+    tensors: Tensors = field(default_factory=Tensors)
+    body_column: str | None = None
+    ignore_fields: tuple[str, ...] = ()
+    urls: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """How to reach a server, and how patient to be with it."""
+
+    urls: tuple[str, ...] = field(default=(), repr=False)
+    api_key_env: str | None = None
+    api_key_block: str | None = None
+    request_timeout: float = 600
+    outage_timeout: float | None = None
+    max_attempts: int = 5
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The model, as the job names it, and what is to run it."""
+
+    engine: str
+    model: str | None
+    requests: RequestSettings
+    revision: str | None = None
+    chat: bool | None = None
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    server: ServerSettings = field(default_factory=ServerSettings)
+    images: ImageSettings = field(default_factory=ImageSettings)
+    tensors: Tensors = field(default_factory=Tensors)
+    keep_warm: bool = False
+
+    @property
+    def given_options(self) -> dict[str, Any]:
+        """The options that have a value, with `_` for each `-` in their names."""
+        return {name.replace("-", "_"): value for name, value in self.options.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    chunk_rows: int | None = None
+    on_cluster: bool = False
+    max_failed_fraction: float = 0.01
+    retry_invalid: bool = False
+
+
+@dataclass(frozen=True)
+class ExecutorSettings:
+    """How requests are paced, spread and recorded. None of this can change an answer."""
+
+    concurrency: int | None = None
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+    flush_every: int | None = None
+    payload_log: Literal["off", "requests", "responses", "both"] = "off"
+    cluster: Cluster = field(default_factory=Cluster)
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    """Where the output and the store go, and what the output's records look like."""
+
+    path: str | None
+    store: str | None = None
+    options: OutputOptions = field(default_factory=OutputOptions)
+    formatter: str | Callable[..., Any] | None = None
+    formatter_options: dict[str, Any] = field(default_factory=dict)
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)

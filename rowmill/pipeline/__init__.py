@@ -1,0 +1,1 @@
+"""A run's stages, the events that they emit and its manifest. Nothing here knows Prefect."""

@@ -1,0 +1,59 @@
+"""The summary for the Prefect UI."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rowmill._util.secrets import redact
+from rowmill.report.report_data import ReportData
+
+_MOST_CHARACTERS = 300
+_MOST_ROWS = 20
+_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+_UNSTORABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
+# GitHub's Markdown links addresses even when they are escaped. An invisible word joiner keeps them plain.
+_ADDRESS = re.compile(r"(?<=:)(?=//)|(?<=www)(?=\.)|(?=@)", re.IGNORECASE)
+
+
+def to_markdown(account: ReportData, report: str | None) -> str:
+    checks = [
+        (one["verdict"], one["side"], " on ".join(filter(None, (one["name"], one["column"]))), one["detail"])
+        for one in account.checks
+    ]
+    errors = [(error["kind"], f"{error['rows']:,}", error["first"], error["message"]) for error in account.errors]
+    samples = [
+        (sample["place"], _inputs(sample["input"]), sample["error"] or sample["answer"]) for sample in account.samples
+    ]
+    places = {name: account.facts.get(name) for name in ("Input", "Output", "Model")} | {"Report": report}
+    counts = account.counts
+    blocks = [
+        f"## {account.headline}: {_text(account.title)}",
+        account.outcome,
+        *(_text(line, 1000) for line in account.error.splitlines()[:_MOST_ROWS]),
+        _table("", list(counts), [[f"{number:,}" for number in counts.values()]] if counts else []),
+        _table("Checks", ("Result", "On", "Check", "What was seen"), checks),
+        _table("Errors by kind", ("Kind", "Rows", "First at", "Its message"), errors),
+        _table("Sample rows", ("Row", "Input", "Answer"), samples),
+        "\n".join(f"- **{name}:** {_text(place, 1000)}" for name, place in places.items() if place),
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _inputs(values: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {value}" if len(values) > 1 else value for name, value in values.items())
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Iterable[str]]) -> str:
+    if not rows:
+        return ""
+    lines = [header, ["---"] * len(header), *(map(_text, row) for row in rows[:_MOST_ROWS])]
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    more = f"\n\nThe report has {len(rows) - _MOST_ROWS:,} more." if len(rows) > _MOST_ROWS else ""
+    return f"### {title}\n\n{table}{more}" if title else table
+
+
+def _text(text: str, limit: int = _MOST_CHARACTERS) -> str:
+    """One line that Markdown shows as it is."""
+    line = " ".join(redact(text).split())
+    line = line if len(line) <= limit else f"{line[:limit]}…"
+    line = _UNSTORABLE.sub("\ufffd", line)
+    return _PUNCTUATION.sub(r"\\\g<0>", _ADDRESS.sub("\u2060", line))

@@ -1,0 +1,39 @@
+"""A manifest in a few lines, for people."""
+
+from typing import Any
+
+from rowmill._util.files import Location
+from rowmill._util.humanize import count, duration
+
+
+def summary(manifest: dict[str, Any]) -> str:
+    rows, tokens, chunks, output = (manifest[name] for name in ("rows", "tokens", "chunks", "output"))
+    kinds = [f"{rows[name]:,} {name}" for name in ("inferred", "reused", "failed", "empty") if rows[name]]
+    lines = {
+        "Rows": ", ".join(kinds),
+        "Chunks": f"{chunks['total'] - chunks['cached']:,} run, {chunks['cached']:,} Cached",
+    }
+    if any(tokens.values()):
+        lines["Tokens"] = f"{tokens['prompt']:,} in, {tokens['completion']:,} out"
+    if rows["truncated"]:
+        lines["Cut off"] = f"{count(rows['truncated'], 'answer')} reached max_tokens"
+    if output["neutralised_cells"]:
+        lines["Formulas"] = (
+            f"{count(output['neutralised_cells'], 'cell')} neutralised with a leading ' "
+            "(output_options.neutralise_formulas)"
+        )
+    # The failure budget is always there, and the row counts above show it.
+    results = [
+        result for side in manifest["checks"].values() for result in side if result["name"] != "max_failed_fraction"
+    ]
+    if results:
+        passed = sum(result["passed"] for result in results)
+        lines["Checks"] = f"{passed} of {len(results)} passed"
+    failures = [
+        f"  {'Failed':9}{count(error['rows'], 'row')}, first {error['first']}: {error['message'][:200]}"
+        for error in list(manifest["errors"].values())[:5]
+    ]
+    path, report = (url if "://" in url else Location.of(url) for url in (output["path"], manifest["report"]))
+    headline = f"Published {count(rows['total'], 'row')} to {path} in {duration(manifest['timings']['total'])}."
+    details = [f"  {name:9}{text}" for name, text in lines.items()]
+    return "\n".join([headline, *details, *failures, f"  {'Report':9}{report}"])

@@ -1,0 +1,89 @@
+"""One pass over the merged rows, for what the report shows of them: a few samples, and token lengths."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow.compute as pc
+
+from rowmill._util.secrets import redact
+from rowmill.data import Partition, Table
+
+_SAMPLES = 10
+_FAILED_SAMPLES = 3
+_MOST_COLUMNS = 8
+_MOST_ITEMS = 8
+_MOST_CHARACTERS = 600
+_MOST_BINS = 40
+# A secret must be whole when it is looked for, so text is cut well past what is shown, and again afterwards.
+_SEARCHED_CHARACTERS = 8192
+
+
+def survey(table: Table, inputs: Sequence[str], answer: str) -> dict[str, Any]:
+    """Samples are spread evenly, with the first failed rows among them. The result fits JSON, and is always small."""
+    inputs, error = list(inputs)[:_MOST_COLUMNS], f"{answer}_error"
+    lengths: dict[str, Counter[int]] = {"prompt": Counter(), "completion": Counter()}
+    spread = {(table.rows - 1) * step // (_SAMPLES - 1) for step in range(_SAMPLES)}
+    failed: list[int] = []
+    samples = []
+    for batch in table.partitions([*inputs, answer, error, *(f"{answer}_{side}_tokens" for side in lengths)]):
+        for side, counter in lengths.items():
+            counts = pc.value_counts(batch.cells[f"{answer}_{side}_tokens"].drop_null())
+            counter.update(dict(zip(*(column.to_pylist() for column in counts.flatten()), strict=True)))
+        if len(failed) < _FAILED_SAMPLES:
+            first = pc.indices_nonzero(batch.cells[error].is_valid())[: _FAILED_SAMPLES - len(failed)]
+            failed += [batch.start + index for index in first.to_pylist()]
+        for row in sorted(row for row in {*spread, *failed} if 0 <= row - batch.start < len(batch)):
+            record = _one_record(batch, row - batch.start)
+            samples.append(
+                {
+                    "place": table.place(row),
+                    "input": {name: _shown(record.get(name)) for name in inputs},
+                    "answer": _shown(record[answer]),
+                    "error": _shown(record[error]),
+                }
+            )
+    histograms = {side: _histogram(counter) for side, counter in lengths.items() if any(counter)}
+    return {"samples": samples, "lengths": histograms}
+
+
+def _one_record(batch: Partition, index: int) -> dict[str, Any]:
+    written = batch.written and batch.written.split(b"\n", index + 1)[index]
+    cells = {name: column.slice(index, 1) for name, column in batch.cells.items()}
+    return replace(batch, rows=1, cells=cells, written=written).records()[0]
+
+
+def _shown(value: Any) -> str:
+    if value is None:
+        return ""
+    value = _abridged(value)
+    text = redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+
+
+def _abridged(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return f"({len(value):,} bytes)"
+    if isinstance(value, str):
+        return value[:_SEARCHED_CHARACTERS]
+    if isinstance(value, dict):
+        return {str(name): _abridged(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        first = [float(f"{item:.4g}") if type(item) is float else _abridged(item) for item in value[:_MOST_ITEMS]]
+        return [*first, f"… {len(value):,} in all"] if len(value) > _MOST_ITEMS else first
+    return value
+
+
+def _histogram(lengths: Counter[int]) -> dict[str, Any]:
+    least, most, total = min(lengths), max(lengths), lengths.total()
+    width = (most - least) // _MOST_BINS + 1
+    counts = [0] * ((most - least) // width + 1)
+    below, median = 0, least
+    for length, rows in sorted(lengths.items()):
+        counts[(length - least) // width] += rows
+        if 2 * below < total:
+            median = length
+        below += rows
+    return {"least": least, "median": median, "most": most, "width": width, "counts": counts}

@@ -1,0 +1,1 @@
+"""A step takes a table and gives a table."""

@@ -1,0 +1,28 @@
+"""The requests that failed. They belong to one run and stay in its scratch folder, so the next run asks again."""
+
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowmill._util.sql import literal_path
+
+_SCHEMA = pa.schema({"key": pa.binary(), "error": pa.string()})
+
+
+class FailureLog:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def add(self, failures: Sequence[tuple[bytes, str]]) -> None:
+        errors = [error.encode(errors="replace").decode() for _, error in failures]
+        unfinished = self._folder / uuid.uuid4().hex
+        pq.write_table(pa.table([[key for key, _ in failures], errors], schema=_SCHEMA), unfinished)
+        unfinished.rename(unfinished.with_suffix(".parquet"))
+
+    def files(self) -> list[str]:
+        """For DuckDB's `read_parquet`, which needs at least one."""
+        self.add([])
+        return [literal_path(path) for path in self._folder.iterdir() if path.suffix == ".parquet"]
