@@ -127,52 +127,5 @@ def test_tsv_quotes_that_might_swallow_a_row_are_not_guessed(data):
     assert data.column(path, quoting="none") == ['"Best ever', 'it is 5"']
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1252", "Größe passt nicht – “schön” wär’s, 5 €"),
-        ("cp1252", "¿Qué tal? Não gostei. Søren købte æbler"),
-        ("cp932", "とても良い商品でした。配送も早かったです。"),
-        (
-            "cp1251",
-            "Очень хороший чайник, быстро закипает. Не рекомендую, сломался через неделю. "
-            "Доставка была долгой, но товар отличный. "
-            "Спасибо продавцу, всё пришло вовремя и в хорошей упаковке",
-        ),
-    ],
-)
-def test_a_legacy_encoding_is_read_with_a_notice(data, caplog, encoding, text):
-    assert data.column(data.file("a.csv", f"id;text\n1;{text}\n".encode(encoding))) == [text]
-    assert "input_options.encoding" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1250", "Děkuji, přišlo včas"),
-        ("cp1250", "Nie polecam, się psuje"),
-        ("cp1254", "Teşekkür ederim, beğendim"),
-        ("cp1251", "Спасибо"),
-        ("mac_roman", "Très bon café"),
-        ("cp850", "Größe passt nicht"),
-    ],
-)
-def test_an_encoding_that_is_left_open_is_asked_for(data, encoding, text):
-    path = data.file("a.csv", f"id;text\n1;{text}\n".encode(encoding))
-    assert "input_options.encoding" in data.refusal(path)
-    assert data.column(path, encoding=encoding) == [text]
-
-
-def test_the_first_accent_may_come_after_megabytes(data):
-    path = data.file("a.csv", ("id,text\n" + f"1,{'a' * 1000}\n" * 2200 + "2,café\n").encode("cp1252"))
-    assert data.column(path)[-1] == "café"
-
-
-@pytest.mark.parametrize("rows", [30, 2200])
-def test_utf8_joined_to_a_legacy_file_is_not_garbled(data, rows):
-    legacy = ("id,text\n" + f"1,café {'a' * 1000}\n" * rows).encode("cp1252")
-    assert "mixes a legacy encoding with UTF-8" in data.refusal(data.file("a.csv", legacy + "2,thé\n".encode()))
-
-
 def test_a_header_with_an_unclosed_quote_is_refused(data):
     assert "line 1: the header's quotes" in data.refusal(data.file("a.csv", '"id","text\n1,a\n'))

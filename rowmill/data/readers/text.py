@@ -5,27 +5,29 @@ import re
 from collections.abc import Iterator
 
 from rowmill.data.readers.base import Broken
-from rowmill.data.readers.encoding import by_content, by_mark, refuse_utf8_within
+from rowmill.data.readers.encoding import encoding_at_start, encoding_of_text, refuse_utf8_lines
 from rowmill.data.readers.source import Source
 
 UNDECODED = re.compile("[\ud800-\udfff]")
 _ERRORS = "rowmill.keep"
 
 
-def _keep(error: UnicodeError) -> tuple[str, int]:
+def _keep_as_surrogates(error: UnicodeError) -> tuple[str, int]:
     # surrogateescape gives up on a bad byte under 0x80, which UTF-16 and Asian encodings can have.
     assert isinstance(error, UnicodeDecodeError)
     return "".join(chr(0xDC00 + byte) for byte in error.object[error.start : error.end]), error.end
 
 
-codecs.register_error(_ERRORS, _keep)
+codecs.register_error(_ERRORS, _keep_as_surrogates)
 
 
 class Text:
+    """A reader takes characters from the start of `pending`, and calls `read_more` until the file has `ended`."""
+
     def __init__(self, source: Source, assumed: str | None = None) -> None:
         """`assumed` is the encoding of a file that neither the job nor its first bytes give one."""
         self._source = source
-        self.encoding = by_mark(source) or source.options.encoding or assumed
+        self.encoding = encoding_at_start(source) or assumed
         self._blocks = self._decode()
         self.pending = ""
         """What has been read and not yet taken."""
@@ -56,27 +58,38 @@ class Text:
         return Broken(f"it has bytes that are not {self.encoding}", remedy, shown)
 
     def _decode(self) -> Iterator[str]:
-        decoder, first = None, True
-        while True:
-            data = self._source.read()
-            # ASCII reads the same in every encoding that is still possible, so the choice waits for other bytes.
-            if self.encoding is None and not data.isascii():
-                data += self._source.read()
-                self.encoding = by_content(data, self._source.name)
-            if self.encoding == "cp1252" and not self._source.options.encoding:
-                refuse_utf8_within(data, self._source.name)
-            if decoder is None and self.encoding:
-                decoder = codecs.getincrementaldecoder(self.encoding)(_ERRORS)
-            block = decoder.decode(data, final=not data) if decoder else data.decode()
-            if block:
-                yield block.lstrip("\ufeff") if first else block
+        data = self._source.read()
+        at_start = True
+        # ASCII reads the same in every encoding that is still possible, so the choice waits for other bytes.
+        while self.encoding is None and data.isascii():
             if not data:
                 return
-            first = False
+            yield data.decode("ascii")
+            data, at_start = self._source.read(), False
+
+        is_guess = self.encoding is None
+        if self.encoding is None:
+            # The first other byte may be the last of its block.
+            data += self._source.read()
+            self.encoding = encoding_of_text(data, self._source.name)
+
+        decoder = codecs.getincrementaldecoder(self.encoding)(_ERRORS)
+        while data:
+            if is_guess and self.encoding != "utf-8":
+                refuse_utf8_lines(data, self.encoding, self._source.name)
+            block = decoder.decode(data)
+            yield block.lstrip("\ufeff") if at_start else block
+            data, at_start = self._source.read(), False
+        if cut_short := decoder.decode(b"", final=True):
+            yield cut_short
 
 
 def is_decoded(text: str) -> bool:
+    """Whether the text is free of lone surrogates."""
+    if text.isascii():
+        return True
     try:
-        return text.isascii() or bool(text.encode())
+        text.encode()
     except UnicodeEncodeError:
         return False
+    return True
