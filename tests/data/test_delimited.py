@@ -1,3 +1,8 @@
+import csv
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 CLEAN = [{"id": "1", "text": "Très bon"}, {"id": "2", "text": "slow, but fine"}]
@@ -100,6 +105,39 @@ def test_backslash_quoting_is_an_option(data):
 def test_a_cell_may_hold_megabytes(data):
     cell = "line\r\n" * 500_000
     assert data.column(data.file("a.csv", f'id,text\n1,"{cell}"\n2,b\n')) == [cell, "b"]
+
+
+@pytest.fixture
+def low_field_limit():
+    previous = csv.field_size_limit(10)
+    yield 10
+    csv.field_size_limit(previous)
+
+
+def test_importing_leaves_the_csv_modules_field_limit_alone():
+    script = "import csv; csv.field_size_limit(10); import rowmill.data; assert csv.field_size_limit() == 10"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_reading_neither_obeys_nor_changes_the_csv_modules_field_limit(data, low_field_limit, name, delimiter):
+    content = f'id{delimiter}text\n1{delimiter}"a long cell\nof two lines"\n'
+    assert data.column(data.file(name, content)) == ["a long cell\nof two lines"]
+    assert csv.field_size_limit() == low_field_limit
+    assert "it has 1 cell" in data.refusal(data.file(name, content + "2\n"))
+    assert "2 columns are named text" in data.refusal(data.file(name, f"text{delimiter}text\n"))
+    assert csv.field_size_limit() == low_field_limit
+
+
+def test_reads_in_threads_do_not_put_back_each_others_field_limit(data, low_field_limit):
+    path = data.file("a.csv", "id,text\n" + '1,"a long cell\nof two lines"\n' * 20_000)
+
+    def count_rows(thread):
+        return type(data)(data.folder / str(thread)).snapshot(path).rows
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(count_rows, range(4))) == [20_000] * 4
+    assert csv.field_size_limit() == low_field_limit
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from itertools import islice
 import pyarrow as pa
 
 from rowmill.data.readers.base import Broken, RowGroup
-from rowmill.data.readers.dialect import BLANK, NO_DELIMITER, Layout, find_layout, split_lines
+from rowmill.data.readers.dialect import BLANK, NO_DELIMITER, Layout, find_layout, split_lines, unlimited_cells
 from rowmill.data.readers.quoting import settle_quoting
 from rowmill.data.readers.regular import parse_regular
 from rowmill.data.readers.source import Source
@@ -20,8 +20,6 @@ _QUOTE_REMEDY = "Close the quote and double any inside it, or set input_options.
 
 def read(source: Source, *, usual: str) -> Generator[RowGroup, None, None]:
     """`usual` is the delimiter that the file's name suggests."""
-    # The limit is the whole process's. The reader keeps its own on records.
-    csv.field_size_limit(2**31 - 1)
     text = Text(source)
     if (layout := _read_header(text, source, usual)) is None:
         return
@@ -103,6 +101,7 @@ class _Rows:
         self.done = 0
         """How many of the lines are taken. The rest start a record that the block cuts short."""
 
+    @unlimited_cells()
     def parse(self, lines: list[str], *, careful: bool) -> None:
         while self.done < len(lines):
             try:

@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -18,6 +20,22 @@ _SAMPLE_ROWS = 300
 BLANK = " \t\r\n\x1a\xa0"
 # Decoded text holds no lone surrogate of this half.
 NO_DELIMITER = "\ud800"
+_FIELD_LIMIT_LOCK = threading.RLock()
+
+
+@contextmanager
+def unlimited_cells() -> Iterator[None]:
+    """Lifts the csv module's limit of 128 KiB on a cell, for as long as a block of lines is parsed.
+
+    The limit is the whole process's, so it is put back. Without the lock, one thread would put it back while another
+    still parses. Do not yield rows from inside: the caller's code would run with the limit lifted.
+    """
+    with _FIELD_LIMIT_LOCK:
+        previous = csv.field_size_limit(2**31 - 1)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(previous)
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,7 @@ class Dialect:
     """Whether a space follows each delimiter."""
 
     def reader(self, lines: Any) -> Any:
+        """A csv.reader, to be used within `unlimited_cells`."""
         return csv.reader(
             lines,
             delimiter=self.delimiter,
@@ -74,6 +93,7 @@ def split_lines(text: str) -> list[str]:
     return io.StringIO(text, newline="").readlines()
 
 
+@unlimited_cells()
 def find_layout(lines: list[str], source: Source, usual: str) -> Layout | None:
     """None when there are only blank lines."""
     options = source.options

@@ -3,7 +3,7 @@
 import csv
 import re
 
-from rowmill.data.readers.dialect import Layout
+from rowmill.data.readers.dialect import Layout, unlimited_cells
 from rowmill.data.readers.source import Source
 from rowmill.errors import InputRefused
 
@@ -11,6 +11,7 @@ _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _REASON_TO_QUOTE = re.compile(r'[",;|]|^\s|\s$|^$')
 
 
+@unlimited_cells()
 def settle_quoting(lines: list[str], layout: Layout, source: Source, line: int, *, ended: bool) -> str | None:
     """Whether tab-separated cells are quoted, as spreadsheets write them, or raw. None if the lines read alike."""
     lines = [text for text in lines if text.strip()]
