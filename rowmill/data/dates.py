@@ -1,4 +1,8 @@
-"""Dates and times as people spell them."""
+"""Dates and times as people spell them.
+
+dateutil and pandas guess where this module must refuse: told that the day is first, they read 2024-02-01 as 2 January
+and still accept 2/13/2024, and they complete `10:30` with today's date. fromisoformat reads only ISO 8601.
+"""
 
 import datetime as dt
 import re
@@ -40,6 +44,7 @@ def readings(text: str) -> dict[str, dt.datetime]:
 
 
 def _dates(text: str) -> dict[str, tuple[str, str, str]]:
+    """The year, month and day under each order. A spelling with one meaning has it under every order."""
     if compact := _COMPACT.fullmatch(text):
         return dict.fromkeys(ORDERS, (compact[1], compact[2], compact[3]))
     if named := _DAY_FIRST.fullmatch(text) or _MONTH_FIRST.fullmatch(text):
@@ -66,7 +71,7 @@ def _time(clock: re.Match[str]) -> dt.time:
     if half:
         if not 1 <= hour <= 12:
             raise ValueError(hours)
-        hour = hour % 12 + 12 * (half == "pm")
+        hour = hour % 12 + (12 if half == "pm" else 0)
     offset = dt.timedelta(hours=int(zone_hours or 0), minutes=int(zone_minutes or 0))
     tzinfo = dt.timezone(-offset if sign == "-" else offset) if zone else None
-    return dt.time(hour, int(minutes), int(seconds or 0), int(fraction.ljust(6, "0")), tzinfo)
+    return dt.time(hour, int(minutes), int(seconds or 0), microsecond=int(fraction.ljust(6, "0")), tzinfo=tzinfo)

@@ -33,6 +33,7 @@ _TYPES: dict[str, tuple[pa.DataType, Callable[[pa.DataType], bool]]] = {
     "date": (pa.date32(), pa.types.is_date),
     "datetime": (pa.timestamp("us"), pa.types.is_timestamp),
 }
+# The spellings that Arrow's own cast reads right.
 _PLAIN = {"int": r"-?\d{1,18}", "float": r"-?\d{1,18}(?:\.\d+)?(?:[eE][+-]?\d\d?)?", "date": r"[12]\d{3}-\d\d-\d\d"}
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n", "nat", "nan"}
 
@@ -72,33 +73,44 @@ def declare(table: Table, settings: InputSettings) -> Table:
 
 
 def _to_convert(table: Table, settings: InputSettings) -> dict[str, str]:
+    """The declared type of each column that does not have it yet."""
     schema, kinds = table.schema, {}
     for declared, kind in settings.schema.items():
         if (name := match_column(declared, schema.names)) is None:
             cause = f"input_schema declares {declared}, but the columns are {excerpt(', '.join(schema.names), 500)}"
             hint = did_you_mean(declared, schema.names) or " Correct input_schema."
             raise InputRefused(f"{next(table.origins()).name}: {cause}.{hint}")
-        held = schema.field(name).type
-        if not _TYPES[kind][1](held.value_type if pa.types.is_dictionary(held) else held):
+        actual = schema.field(name).type
+        _, is_of_kind = _TYPES[kind]
+        if not is_of_kind(actual.value_type if pa.types.is_dictionary(actual) else actual):
             kinds[name] = kind
     return kinds
 
 
 def _arrow_type(table: Table, name: str, kind: str) -> pa.DataType:
-    if kind == "datetime":
-        for partition in table.partitions([name]):
-            for value in partition.values(name):
-                for moment in dates.readings(value).values() if isinstance(value, str) else [value]:
-                    if isinstance(moment, dt.datetime):
-                        return pa.timestamp("us", moment.tzinfo and "UTC")
-    return _TYPES[kind][0]
+    if kind == "datetime" and _starts_with_a_time_zone(table, name):
+        return pa.timestamp("us", "UTC")
+    arrow_type, _ = _TYPES[kind]
+    return arrow_type
+
+
+def _starts_with_a_time_zone(table: Table, name: str) -> bool:
+    for partition in table.partitions([name]):
+        for value in partition.values(name):
+            moment = next(iter(dates.readings(value).values()), None) if isinstance(value, str) else value
+            if isinstance(moment, dt.datetime):
+                return moment.tzinfo is not None
+    return False
 
 
 class _Column:
     """One declared column in one file."""
 
     def __init__(self, table: Table, origin: Origin, field: pa.Field, kind: str, settings: InputSettings) -> None:
-        self._snapshot, self._origin, self._field, self._kind = table, origin, field, kind
+        self._table = table
+        self._origin = origin
+        self._field = field
+        self._kind = kind
         self._is_number = kind in ("int", "float")
         self._readings: Callable[[str], Mapping[str, Any]] = numbers.readings if self._is_number else dates.readings
         self._option = "decimal_mark" if self._is_number else "date_order"
@@ -106,6 +118,7 @@ class _Column:
         self._from_text = lru_cache(2**14)(self._parse)
 
     def convert(self, partition: Partition) -> tuple[pa.Array, list[tuple[int, Broken]]]:
+        """The converted cells, and the rows whose values do not fit."""
         if (plain := self._cast_if_plain(partition.cells.get(self._field.name))) is not None:
             return plain, []
         values, faults = partition.values(self._field.name), []
@@ -173,19 +186,21 @@ class _Column:
             # Nobody writes the month first with dots.
             return "dmy" if re.match(r"\d\d?\. ?\d\d?\. ?\d{4}", text) else ""
         # Where commas separate cells or values, programs write a decimal point.
-        is_programs = self._origin.delimiter in (",", None)
-        return "." if is_programs and (self._kind == "int" or "," not in text) else ""
+        expects_a_point = self._origin.delimiter in (",", None)
+        return "." if expects_a_point and (self._kind == "int" or "," not in text) else ""
 
     @cached_property
     def _possible(self) -> set[str]:
         """The conventions that fit every readable value of the column."""
         possible = {".", ","} if self._is_number else set(dates.ORDERS)
-        for partition in self._snapshot.partitions_of(self._origin, [self._field.name]):
+        for partition in self._table.partitions_of(self._origin, [self._field.name]):
             for text in {value for value in partition.values(self._field.name) if type(value) is str}:
-                possible &= self._readings(text).keys() or possible
+                if readings := self._readings(text):
+                    possible &= readings.keys()
         return possible
 
     def _checked(self, value: Any) -> Any:
+        """The value as the declared type holds it. Raises ValueError with the end of a sentence about the value."""
         kind = self._kind
         if kind == "str" and isinstance(value, str):
             if not is_decoded(value):
@@ -196,7 +211,8 @@ class _Column:
         if self._is_number and type(value) in (int, float, Decimal):
             if kind == "float":
                 return numbers.to_float(value)
-            return None if value != value else numbers.to_int(value)
+            is_nan = value != value
+            return None if is_nan else numbers.to_int(value)
         if kind in ("date", "datetime") and isinstance(value, dt.date):
             moment = value if isinstance(value, dt.datetime) else dt.datetime.combine(value, dt.time())
             if kind == "date" and moment.time() != dt.time():

@@ -1,4 +1,8 @@
-"""Which files a job's input names, and in what order."""
+"""Which files a job's input names, and in what order.
+
+fnmatch matches each name. The whole-path globs of fsspec and wcmatch do not fit: they take in `_SUCCESS`, `_tmp/` and
+`~$a.xlsx` under a wildcard, miss `a.CSV` for `*.csv`, and cannot take a folder named `b[1]` literally.
+"""
 
 import logging
 import os
@@ -66,8 +70,7 @@ def input_files(settings: InputSettings) -> list[Location]:
         return [root]
     files = [file for file, parts in _walk(root, (), pattern, {_real(root)}) if _matches(list(parts), pattern)]
     if not settings.options.format:
-        # What a glob names by its extension is meant, whatever that is.
-        named = {file for file in files if pattern[1:] and pattern[-2][-1] != "*" and _fits(file.name, pattern[-2])}
+        named = {file for file in files if _is_named_by(pattern, file.name)}
         files = [*named, *_data_files([file for file in files if file not in named])]
     if not files:
         shown = "/".join([str(root), *pattern]).removesuffix("/**")
@@ -81,7 +84,10 @@ def missing(file: Location) -> InputRefused:
 
 
 def _resolve(settings: InputSettings) -> tuple[Location, list[str] | None]:
-    """A file and None, or a folder and a pattern under it. What exists is taken literally, brackets and all."""
+    """A file and None, or a folder and a pattern under it. What exists is taken literally, brackets and all.
+
+    A pattern is a list of path segments. It always ends with `**`, so that a folder that matches is read whole.
+    """
     root = Location.of(settings.path, settings.storage_options)
     if _is_web(root):
         return root, None
@@ -114,6 +120,7 @@ def _local_kind(location: Location) -> str | None:
 def _walk(
     folder: Location, parts: tuple[str, ...], pattern: list[str], above: set[str]
 ) -> Iterator[tuple[Location, tuple[str, ...]]]:
+    """Each file and its path segments, in the folders that could match. `above` keeps links from forming a loop."""
     for name, details in folder.list().items():
         entry, path = folder / name, (*parts, name)
         if (_local_kind(entry) if entry.is_local else details["type"]) != "directory":
@@ -123,29 +130,47 @@ def _walk(
 
 
 def _matches(parts: list[str], pattern: list[str], *, partly: bool = False) -> bool:
-    if not parts or not pattern:
-        return not parts and (partly or not pattern or pattern == ["**"])
+    """Whether a path matches. With `partly`, whether something under it could."""
+    if not parts:
+        return partly or pattern in ([], ["**"])
+    if not pattern:
+        return False
     name, wanted = parts[0], pattern[0]
-    # Spark names a partition of a column _x as _x=1.
-    hidden = name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name) or name.endswith(_OUR_OWN)
     if wanted == "**":
-        return _matches(parts, pattern[1:], partly=partly) or (
-            not hidden and _matches(parts[1:], pattern, partly=partly)
-        )
-    if hidden and (name[0] != wanted[0] or name.endswith(_OUR_OWN)):
+        if _matches(parts, pattern[1:], partly=partly):
+            return True
+        return not _is_hidden(name) and _matches(parts[1:], pattern, partly=partly)
+    # As in a shell, a pattern reaches a hidden name only by spelling out its first character.
+    if name.endswith(_OUR_OWN) or (_is_hidden(name) and name[0] != wanted[0]):
         return False
     return _fits(name, wanted) and _matches(parts[1:], pattern[1:], partly=partly)
 
 
+def _is_hidden(name: str) -> bool:
+    # Spark names a partition of a column _x as _x=1.
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name) or name.endswith(_OUR_OWN)
+
+
 def _fits(name: str, wanted: str) -> bool:
+    """Extensions match in any case."""
     lowered = stem(name) + name[len(stem(name)) :].lower()
     return name == wanted or fnmatchcase(name, wanted) or fnmatchcase(lowered, wanted)
+
+
+def _is_named_by(pattern: list[str], name: str) -> bool:
+    """Whether a glob such as `*.dat` spells out how the name ends. Such a file is meant, whatever its extension."""
+    if len(pattern) < 2:
+        return False
+    last = pattern[-2]
+    return not last.endswith("*") and _fits(name, last)
 
 
 def _data_files(files: list[Location]) -> list[Location]:
     """Leaves out what lies beside data in a folder: notes, pictures and the like."""
     kinds = {extension(file.name) for file in files}
-    wanted = kinds & set(EXTENSIONS) - {".txt"} or {".txt", ""}
+    wanted = (kinds & set(EXTENSIONS)) - {".txt"}
+    if not wanted:
+        wanted = {".txt", ""}
     notes = _HUGGING_FACE_NOTES if ".arrow" in kinds else ()
     kept = [file for file in files if extension(file.name) in wanted and file.name not in notes]
     if kept and (others := sorted({file.name for file in files} - {file.name for file in kept} - set(notes))):
@@ -155,6 +180,7 @@ def _data_files(files: list[Location]) -> list[Location]:
 
 
 def _split(name: str) -> tuple[str, str]:
+    """The stem and the format's extension."""
     base, last = posixpath.splitext(name)
     return posixpath.splitext(base) if last.lower() in _COMPRESSIONS else (base, last)
 

@@ -1,3 +1,5 @@
+"""Matches the name that a job gives a column to the name that a file gives it."""
+
 from collections.abc import Sequence
 from unicodedata import normalize
 
@@ -12,4 +14,5 @@ def match_column(name: str, names: Sequence[str]) -> str | None:
 
 
 def loose(name: str) -> str:
+    """The name without what people do not see or mean: case, invisible characters and extra spaces."""
     return " ".join(normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "").split()).casefold()

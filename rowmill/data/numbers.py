@@ -1,4 +1,8 @@
-"""Numbers and booleans as people spell them. Each parser raises ValueError for what it cannot be sure of."""
+"""Numbers and booleans as people spell them. Each parser raises ValueError for what it cannot be sure of.
+
+Babel's parse_decimal, tried under six locales, either reads 4.0 as 40 or, when strict, refuses `1 234`. Both ways it
+refuses `(6)`, `7-` and a Unicode minus sign, and takes `1_0` for ten.
+"""
 
 import math
 import re
@@ -23,14 +27,17 @@ _PATTERNS = {".": _number_pattern(".", ", '’"), ",": _number_pattern(",", ". '
 
 def readings(text: str) -> dict[str, Decimal]:
     """What the text means under each decimal mark that fits it."""
+    # Normalising would turn 2² into 22.
     if any(sign in text for sign in "⁰¹²³⁴⁵⁶⁷⁸⁹") or len(text) > 400:
         return {}
     text = normalize("NFKC", text).strip().lower().replace("\u2212", "-")
     if _NOT_FINITE.fullmatch(text):
         return dict.fromkeys(_PATTERNS, Decimal(text))
     # Accountants' negatives: (12) and 12-.
-    if (text.startswith("(") and text.endswith(")")) or text.endswith("-"):
-        text = "-" + text[text.startswith("(") and text.endswith(")") : -1]
+    if text.startswith("(") and text.endswith(")"):
+        text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
     found = {}
     for mark, pattern in _PATTERNS.items():
         if parts := pattern.fullmatch(text):

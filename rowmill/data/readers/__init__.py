@@ -1,5 +1,6 @@
-"""One input format a file. A reader turns a Source into RowGroups."""
+"""The input formats, each in a module of its own. A reader turns a Source into RowGroups."""
 
+import codecs
 from collections.abc import Callable, Generator
 from functools import partial
 
@@ -29,18 +30,26 @@ _SIGNATURES = {
     b"PK\x03\x04": "excel",
     b"\xd0\xcf\x11\xe0": "excel",
 }
+_JSON_STARTS = (b'{"', b"{\n", b"[{", b"[\n")
 
 
 def reader_for(source: Source, extension: str) -> Reader:
     """By input_options.format, else by what the first bytes prove, else by the extension."""
     head = source.head()
-    proven = next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
-    name = source.options.format or proven or EXTENSIONS.get(extension)
-    if name is None or (extension == ".txt" and not source.options.format and not proven):
-        name = (
-            "json" if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b'{"', b"{\n", b"[{", b"[\n")) else name
-        )
+    name = source.options.format or _format_by_signature(head)
+    if name is None and (extension == ".txt" or extension not in EXTENSIONS) and _looks_like_json(head):
+        name = "json"
+    name = name or EXTENSIONS.get(extension)
     if name is None:
         remedy = f"Set input_options.format to one of {', '.join(FORMATS)}."
         raise InputRefused(f"{source.name}: its name does not say what format it has. {remedy}")
-    return FORMATS[name][0]
+    reader, _ = FORMATS[name]
+    return reader
+
+
+def _format_by_signature(head: bytes) -> str | None:
+    return next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
+
+
+def _looks_like_json(head: bytes) -> bool:
+    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(_JSON_STARTS)

@@ -40,12 +40,13 @@ def row_groups(batches: Iterable[pa.RecordBatch], source: Source) -> Iterator[Ro
 
 
 def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    held, rows, size = [], 0, 0
+    """Joins small batches into tables of a useful size."""
+    pending, rows, size = [], 0, 0
     for batch in batches:
-        held.append(batch)
+        pending.append(batch)
         rows, size = rows + len(batch), size + batch.get_total_buffer_size()
         if rows >= BATCH_ROWS // 2 or size >= BATCH_BYTES // 2:
-            yield pa.Table.from_batches(held)
-            held, rows, size = [], 0, 0
-    if held:
-        yield pa.Table.from_batches(held)
+            yield pa.Table.from_batches(pending)
+            pending, rows, size = [], 0, 0
+    if pending:
+        yield pa.Table.from_batches(pending)

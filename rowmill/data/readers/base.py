@@ -1,5 +1,6 @@
 """What readers give, and the limits that they keep."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Broken:
     cause: str
     remedy: str
     text: str = ""
+    """The record as it was written, to be quoted in the message."""
 
     def refusal(self, place: str) -> str:
         return f"{place}: {self._shown(120)}. {self.remedy} To fail only such rows, set checks.on_invalid to mark."
@@ -36,6 +38,8 @@ class Broken:
 
 @dataclass
 class JsonRows:
+    """JSON records, both as text and parsed."""
+
     texts: list[bytes]
     """Each record as it was written, on one line."""
     records: list[dict[str, Any]]
@@ -54,7 +58,9 @@ class RowGroup:
     lines: Sequence[int]
     """Where each record starts in its file, from 1."""
     broken: dict[int, Broken] = field(default_factory=dict)
+    """The records that cannot be read, by their index in the group."""
     failures: dict[int, Failure] = field(default_factory=dict)
+    """The broken records as failed rows, once the job has chosen to mark them."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -62,7 +68,7 @@ class RowGroup:
     def batches(self, most: int | None = None) -> Iterator["RowGroup"]:
         """The first `most` rows, in pieces that keep to the caps on rows and bytes."""
         rows = len(self) if most is None else min(most, len(self))
-        pieces = -(-rows // BATCH_ROWS)
+        pieces = math.ceil(rows / BATCH_ROWS)
         for piece in range(pieces):
             yield from self._within_bytes(rows * piece // pieces, rows * (piece + 1) // pieces)
 
@@ -79,7 +85,7 @@ class RowGroup:
 def _size(rows: pa.Table | JsonRows) -> int:
     if isinstance(rows, JsonRows):
         return sum(map(len, rows.texts))
-    # Slices share a dictionary and a view's buffers, so chunking would not make them smaller.
+    # Slices share a dictionary and a view's buffers, so splitting would not make them smaller.
     return sum(
         cells.nbytes for cells in rows.columns if "dictionary<" not in str(cells.type) and "view" not in str(cells.type)
     )
@@ -88,12 +94,15 @@ def _size(rows: pa.Table | JsonRows) -> int:
 def excerpt(text: str, most: int = 120) -> str:
     """Users' text made fit for a message: short, on one line and without control characters."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:most].rstrip("\r\n"))
-    return shown + "..." * (len(text.rstrip("\r\n")) > most)
+    is_cut = len(text.rstrip("\r\n")) > most
+    return f"{shown}..." if is_cut else shown
 
 
 def refuse_repeated(names: Sequence[str], place: str) -> None:
+    """Refuses column names that repeat, or are too many."""
     if len(names) > MOST_COLUMNS:
         raise InputRefused(f"{place}: there are more than {MOST_COLUMNS:,} columns. Leave out the unused ones.")
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InputRefused(f"{place}: {count} columns are named {excerpt(name)}. Give each its own name.")
+    counts = Counter(names)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        name = repeated[0]
+        raise InputRefused(f"{place}: {counts[name]} columns are named {excerpt(name)}. Give each its own name.")

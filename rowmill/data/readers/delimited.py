@@ -36,7 +36,8 @@ def read(source: Source, *, usual: str) -> Generator[RowGroup, None, None]:
             yield RowGroup(table, range(line, line + len(table)))
             line += len(table)
         else:
-            lines, rows = split_lines(block), _Rows(layout, text, source, line)
+            lines = split_lines(block)
+            rows = _Rows(layout, text, source, first_line=line)
             rows.parse(lines, careful=is_large or not is_decoded(block) or len(layout.names) < layout.width)
             if rows.lines:
                 yield rows.row_group()
@@ -82,8 +83,10 @@ def _too_few_lines(text: str) -> bool:
 
 
 def _with_quoting(layout: Layout, lines: list[str], source: Source, line: int, *, ended: bool, usual: str) -> Layout:
+    """Settles how quotes are used, at the first block that has one. Only TSV leaves that open."""
     quoting: str | None = "standard"
-    if (usual if layout.dialect.delimiter == NO_DELIMITER else layout.dialect.delimiter) == "\t":
+    delimiter = usual if layout.dialect.delimiter == NO_DELIMITER else layout.dialect.delimiter
+    if delimiter == "\t":
         first = line + next(index for index, text in enumerate(lines) if '"' in text)
         quoting = settle_quoting(lines, layout, source, first, ended=ended)
     return replace(layout, dialect=replace(layout.dialect, quoting=quoting))
@@ -103,6 +106,7 @@ class _Rows:
 
     @unlimited_cells()
     def parse(self, lines: list[str], *, careful: bool) -> None:
+        """`careful` checks every row in full, even one of the right width."""
         while self.done < len(lines):
             try:
                 self._parse_from(lines, careful=careful)
@@ -123,17 +127,19 @@ class _Rows:
     def _parse_from(self, lines: list[str], *, careful: bool) -> None:
         start = self.done
         reader = self._layout.dialect.reader(islice(lines, start, None))
-        width = -1 if careful else self._layout.width
+        width = self._layout.width
         for row in reader:
-            if len(row) == width and (row[0].strip(BLANK) or "".join(row).strip(BLANK)):
+            if not careful and len(row) == width and (row[0].strip(BLANK) or "".join(row).strip(BLANK)):
                 self._rows.append(row)
                 self.lines.append(self._first_line + self.done)
-            elif (judged := self._judge(row, "".join(lines[self.done : start + reader.line_num]))) is not None:
-                self._add(judged)
+            else:
+                written = "".join(lines[self.done : start + reader.line_num])
+                if (checked := self._check(row, written)) is not None:
+                    self._add(checked)
             self.done = start + reader.line_num
 
-    def _judge(self, row: list[str], written: str) -> list[str] | Broken | None:
-        """None for a blank row."""
+    def _check(self, row: list[str], written: str) -> list[str] | Broken | None:
+        """The row, or why it is broken, or None if it is blank."""
         width = self._layout.width
         if len(written.rstrip("\r\n")) > self._source.record_limit:
             raise self._source.too_large(self._first_line + self.done)
@@ -146,8 +152,8 @@ class _Rows:
             remedy = (
                 "Quote cells that hold the delimiter or a line break, or set input_options.delimiter or header_line."
             )
-            cause = f"it has {len(row)} cell{'s' * (len(row) != 1)}, but the header has {width}"
-            return Broken(cause, remedy, written)
+            cells = "1 cell" if len(row) == 1 else f"{len(row)} cells"
+            return Broken(f"it has {cells}, but the header has {width}", remedy, written)
         for index in self._unnamed:
             if row[index].strip():
                 return Broken(f"cell {index + 1} has a value, but no name", "Name it in the header.", written)
@@ -156,5 +162,7 @@ class _Rows:
     def _add(self, row: list[str] | Broken) -> None:
         if isinstance(row, Broken):
             self._broken[len(self._rows)] = row
-        self._rows.append([None] * self._layout.width if isinstance(row, Broken) else row)
+            self._rows.append([None] * self._layout.width)
+        else:
+            self._rows.append(row)
         self.lines.append(self._first_line + self.done)

@@ -60,20 +60,34 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Layout:
+    """What is needed to parse the rows under the header."""
+
     dialect: Dialect
     names: dict[int, str]
     """Columns by their position among a row's cells."""
     width: int
+    """The cells in a row, named or not."""
     skip: int
     """The lines before the first row."""
 
 
 @dataclass(frozen=True)
 class _Reading:
+    """The file's first rows, as one dialect reads them."""
+
     dialect: Dialect
     rows: list[list[str]]
     ends: list[int]
+    """The line that each row ends on, from 1."""
     header: Header
+
+    @property
+    def lines_above_header(self) -> int:
+        return self.ends[self.header.index - 1] if self.header.index else 0
+
+    @property
+    def lines_above_body(self) -> int:
+        return self.ends[self.header.index]
 
     @property
     def names(self) -> list[str]:
@@ -85,6 +99,7 @@ class _Reading:
 
     @property
     def score(self) -> tuple[int, bool, float, int]:
+        """Higher is better: the job's columns found, several columns, even rows, then an early header."""
         fitting = sum(len(row) == len(self.names) for row in self.body) / len(self.body) if self.body else 1
         return self.header.matches, len(self.names) > 1, fitting, -self.header.index
 
@@ -97,34 +112,45 @@ def split_lines(text: str) -> list[str]:
 def find_layout(lines: list[str], source: Source, usual: str) -> Layout | None:
     """None when there are only blank lines."""
     options = source.options
-    stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
-    given = options.delimiter or (stated and stated[1])
-    top = options.header_line - 1 if options.header_line else int(bool(stated))
+    stated = _stated_delimiter(lines)
+    given = options.delimiter or stated
+    ignored = 1 if stated else 0
+    if options.header_line:
+        ignored = options.header_line - 1
     delimiters = [given] if given else sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual)
-    readings = [reading for delimiter in delimiters if (reading := _read(lines[top:], delimiter, source))]
+    readings = [reading for delimiter in delimiters if (reading := _read(lines[ignored:], delimiter, source))]
     if not readings:
         return None
+
     best = max(readings, key=lambda reading: reading.score)
-    line = top + (best.ends[best.header.index - 1] if best.header.index else 0) + 1
-    rivals = [r.dialect.delimiter for r in readings if r.score == best.score and len(r.names) > 1]
-    if len(rivals) > 1 and not (best.header.matches and rivals[0] == usual):
-        both = " and by ".join(_DELIMITERS[delimiter] for delimiter in rivals)
-        raise InputRefused(f"{source.place(line)}: the rows split evenly by {both}. Set input_options.delimiter.")
-    source.delimiter = best.dialect.delimiter if len(best.names) > 1 or given else None
-    dialect = replace(best.dialect, delimiter=source.delimiter or NO_DELIMITER)
-    if options.header_line == 0:
-        return Layout(dialect, {i: f"column_{i + 1}" for i in range(len(best.names))}, len(best.names), top)
-    if dialect.delimiter != "\t" and _has_faulty_quotes(lines[line - 1 : top + best.ends[best.header.index]], dialect):
-        remedy = "Correct them, or set input_options.quoting to none, or input_options.format if it is not CSV."
-        raise InputRefused(f"{source.place(line)}: the header's quotes do not match. {remedy}")
-    if any("".join(row).strip() for row in best.rows[: best.header.index]):
-        report_title(source.place(line))
+    header_start, header_end = ignored + best.lines_above_header, ignored + best.lines_above_body
+    place = source.place(header_start + 1)
     width = len(best.names)
+    tied = [reading.dialect.delimiter for reading in readings if reading.score == best.score]
+    if width > 1 and len(tied) > 1 and not (best.header.matches and tied[0] == usual):
+        both = " and by ".join(_DELIMITERS[delimiter] for delimiter in tied)
+        raise InputRefused(f"{place}: the rows split evenly by {both}. Set input_options.delimiter.")
+    source.delimiter = best.dialect.delimiter if width > 1 or given else None
+    dialect = replace(best.dialect, delimiter=source.delimiter or NO_DELIMITER)
+
+    if options.header_line == 0:
+        numbered = {index: f"column_{index + 1}" for index in range(width)}
+        return Layout(dialect, numbered, width=width, skip=ignored)
+    if dialect.delimiter != "\t" and _has_faulty_quotes(lines[header_start:header_end], dialect):
+        remedy = "Correct them, or set input_options.quoting to none, or input_options.format if it is not CSV."
+        raise InputRefused(f"{place}: the header's quotes do not match. {remedy}")
+    if any("".join(row).strip() for row in best.rows[: best.header.index]):
+        report_title(place)
     # Some programs end every row but the header with a delimiter. On one row, it may mean that its cells shifted.
     if len(best.body) > 1 and width > 1 and all(row[width:] == [""] for row in best.body):
         width += 1
-    names = column_names(best.names, best.body, source.place(line))
-    return Layout(dialect, names, width, top + best.ends[best.header.index])
+    return Layout(dialect, column_names(best.names, best.body, place), width=width, skip=header_end)
+
+
+def _stated_delimiter(lines: list[str]) -> str | None:
+    """Excel's way of naming the delimiter: a first line such as `sep=;`."""
+    stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
+    return stated[1] if stated else None
 
 
 def _has_faulty_quotes(lines: list[str], dialect: Dialect) -> bool:
@@ -137,11 +163,18 @@ def _has_faulty_quotes(lines: list[str], dialect: Dialect) -> bool:
 
 def _read(lines: list[str], delimiter: str, source: Source) -> _Reading | None:
     reading = _read_as(lines, Dialect(delimiter, source.options.quoting), source)
-    if reading and len(reading.names) > 1 and all(name.startswith(" ") for name in reading.names[1:] if name):
-        cells = [cell for row in reading.body if len(row) == len(reading.names) for cell in row[1:] if cell]
-        if any(reading.names[1:]) and sum(cell.startswith(" ") for cell in cells) >= len(cells) * 0.6:
-            return _read_as(lines, replace(reading.dialect, padded=True), source)
+    if reading and _is_padded(reading):
+        return _read_as(lines, replace(reading.dialect, padded=True), source)
     return reading
+
+
+def _is_padded(reading: _Reading) -> bool:
+    """Whether the header, and most cells, have a space after the delimiter."""
+    names = [name for name in reading.names[1:] if name]
+    if not names or not all(name.startswith(" ") for name in names):
+        return False
+    cells = [cell for row in reading.body if len(row) == len(reading.names) for cell in row[1:] if cell]
+    return sum(cell.startswith(" ") for cell in cells) >= len(cells) * 0.6
 
 
 def _read_as(lines: list[str], dialect: Dialect, source: Source) -> _Reading | None:
@@ -152,7 +185,7 @@ def _read_as(lines: list[str], dialect: Dialect, source: Source) -> _Reading | N
         return None
     if source.options.header_line is not None:
         first = next(index for index, row in enumerate(rows) if "".join(row).strip())
-        header = Header(first, header.matches if header.index == first else 0)
+        header = Header(first, matches=header.matches if header.index == first else 0)
     return _Reading(dialect, rows, [end for _, end in records], header)
 
 

@@ -61,7 +61,9 @@ def _choose_sheet(file: IO[bytes], archive: Archive | None, source: Source) -> _
         names = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
     else:
         names = [_named([sheet.name for sheet in sheets], wanted, source)]
-    best, rivals, filled = None, [], 0
+    best: _Sheet | None = None
+    rivals: list[str] = []
+    filled = 0
     for name in names:
         gaps = archive.inspect(name) if archive else Gaps()
         rows: list[list[Any]] = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
@@ -93,7 +95,9 @@ def _header(rows: list[list[Any]], source: Source) -> Header | None:
     line = source.options.header_line
     if line is None:
         return found
-    return Header(line - 1, found.matches if found else 0) if rows and line <= len(rows) else None
+    if not rows or line > len(rows):
+        return None
+    return Header(line - 1, matches=found.matches if found else 0)
 
 
 def _table(sheet: _Sheet, source: Source) -> RowGroup:
@@ -102,11 +106,13 @@ def _table(sheet: _Sheet, source: Source) -> RowGroup:
         report_title(source.place(top + 1))
     uncomputed = {row for row, _ in sheet.gaps.uncomputed}
     width = len(sheet.rows[0])
+    # calamine leaves out last rows that hold only formulas without results.
     rows = sheet.rows + [[]] * (max(uncomputed, default=0) + 1 - len(sheet.rows))
     kept = [index for index in range(top + 1, len(rows)) if index in uncomputed or not _is_blank(rows[index])]
     body = [[""] * width if index in uncomputed else rows[index] for index in kept]
     columns = list(zip(*body, strict=True)) or [()] * width
     header = list(map(_text, rows[top])) if top >= 0 else [""] * width
+    # One row that stands for the body: it says which columns hold anything.
     marks = ["x" if any(cell != "" for cell in cells) else "" for cells in columns]
     names = column_names(header, [marks], source.place(top + 1))
     declared = {match_column(name, list(names.values())): kind for name, kind in source.declared.items()}
@@ -118,11 +124,12 @@ def _table(sheet: _Sheet, source: Source) -> RowGroup:
 def _column(cells: tuple[Any, ...], declared: str | None) -> pa.Array:
     values = [None if cell == "" else _whole(cell) for cell in cells]
     kinds = set(map(type, values)) - {type(None)}
+    is_mixed = len(kinds) > 1 and kinds != {int, float}
     if kinds == {dt.date, dt.datetime}:
         values = [dt.datetime.combine(value, dt.time()) if type(value) is dt.date else value for value in values]
-    elif declared == "str" or (len(kinds) > 1 and kinds != {int, float} and not declared):
+    elif declared == "str" or (is_mixed and not declared):
         return pa.array([None if value is None else _text(value) for value in values], pa.string())
-    elif len(kinds) > 1 and kinds != {int, float}:
+    elif is_mixed:
         # As text, a true number would become as ambiguous as a typed 1.234.
         return to_arrow(values, JSON)
     return pa.array(values)

@@ -25,6 +25,7 @@ class Header:
 
 def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header | None:
     """The first row, unless what stands above a later one can only be a title. None when all rows are blank."""
+    # How many cells of each row are filled, and which rows have any.
     filled = [sum(1 for cell in row if cell.strip()) for row in rows]
     used = [index for index, count in enumerate(filled) if count]
     if not used:
@@ -34,7 +35,9 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header 
     def is_under_a_title(index: int) -> bool:
         above = [other for other in used if other < index]
         narrower = all(filled[other] < filled[index] or rows[other][0].startswith("#") for other in above)
-        return narrower or not (filled[index - 1] or any(map(_NUMBER_OR_DATE.fullmatch, map(str.strip, rows[index]))))
+        after_a_blank = not filled[index - 1]
+        has_numbers = any(_NUMBER_OR_DATE.fullmatch(cell.strip()) for cell in rows[index])
+        return narrower or (after_a_blank and not has_numbers)
 
     def matches(index: int) -> int:
         return len(names.intersection(loose(cell) for cell in rows[index] if len(cell) < 500))
@@ -52,7 +55,7 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header 
         # A title, or a heading over a group of columns, can be a column's name too.
         wider = (i for i in candidates if filled[i] > filled[best] and matches(i) == matches(best) and heads_a_table(i))
         is_sparse = filled[best] == 1 or not all(rows[best][1:])
-        return Header(next(wider, best) if is_sparse else best, matches(best))
+        return Header(next(wider, best) if is_sparse else best, matches=matches(best))
     first = used[0]
     usual = Counter(filled[index] for index in used).most_common(1)[0][0]
     # pandas leaves the name of the index empty, which is no sign of a title.
@@ -60,8 +63,8 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> Header 
     for index in candidates[1:]:
         set_apart = not filled[index - 1] and filled[first] < filled[index]
         if (is_lone or set_apart) and filled[index] >= usual and heads_a_table(index):
-            return Header(index, 0)
-    return Header(first, 0)
+            return Header(index, matches=0)
+    return Header(first, matches=0)
 
 
 def column_names(header: Sequence[str], rows: Sequence[Sequence[str]], place: str) -> dict[int, str]:

@@ -1,4 +1,8 @@
-"""JSON Lines and JSON arrays. Each record's text is kept, so that it can pass through as it was written."""
+"""JSON Lines and JSON arrays. Each record's text is kept, so that it can pass through as it was written.
+
+The standard library's scanner finds the records of an array. ijson gives neither a record's text nor its line, refuses
+NaN and hides a repeated key, and its C backend turns a lone surrogate into "?".
+"""
 
 import json
 import re
@@ -28,7 +32,7 @@ def read_document(source: Source) -> Generator[RowGroup, None, None]:
 
 
 def _read(source: Source, *, named_lines: bool) -> Generator[RowGroup, None, None]:
-    """Names are often wrong, so the first lines say whether records come one a line."""
+    """Extensions are often wrong, so the first lines decide whether there is one record on each line."""
     text = Text(source, assumed="utf-8")
     text.read_more()
     start = text.pending.lstrip()
@@ -86,29 +90,36 @@ class _Document:
     def __init__(self, text: Text, source: Source) -> None:
         self._text, self._source = text, source
         self._at = 0
+        """The position in `text.pending`."""
         self._line = 1
         self._texts: list[bytes] = []
+        """The records taken since the last row group. One is given out whenever more text must be read."""
         self._lines: list[int] = []
 
     def row_groups(self) -> Generator[RowGroup, None, None]:
-        while sign := (yield from self._next_sign()):
-            if sign != "[":
+        while character := (yield from self._peek()):
+            if character == "[":
+                yield from self._take_array()
+            else:
                 yield from self._take_record()
-                continue
-            self._at += 1
-            sign = yield from self._next_sign()
-            while sign != "]":
-                self._take_run()
-                yield from self._take_record()
-                if (sign := (yield from self._next_sign())) == ",":
-                    self._at += 1
-                    sign = yield from self._next_sign()
-                elif sign != "]":
-                    raise self._refusal("a comma is missing after a record" if sign else "the array is never closed")
-            self._at += 1
         yield from self._flush()
 
-    def _next_sign(self) -> Generator[RowGroup, None, str]:
+    def _take_array(self) -> Generator[RowGroup, None, None]:
+        self._at += 1
+        character = yield from self._peek()
+        while character != "]":
+            self._take_whole_records()
+            yield from self._take_record()
+            character = yield from self._peek()
+            if character == ",":
+                self._at += 1
+                character = yield from self._peek()
+            elif character != "]":
+                raise self._refusal("a comma is missing after a record" if character else "the array is never closed")
+        self._at += 1
+
+    def _peek(self) -> Generator[RowGroup, None, str]:
+        """Skips white space, and returns the character after it, or nothing at the end of the file."""
         while True:
             space = _SPACE.match(self._text.pending, self._at)
             assert space is not None
@@ -117,11 +128,14 @@ class _Document:
                 return self._text.pending[self._at : self._at + 1]
             yield from self._read_more()
 
-    def _take_run(self) -> None:
-        """The fast way through records that are whole and have another after them."""
+    def _take_whole_records(self) -> None:
+        """The fast path: takes records for as long as another is seen to follow."""
         pending = self._text.pending
         with suppress(json.JSONDecodeError, RecursionError):
-            while comma := _COMMA.match(pending, end := _SCANNER.raw_decode(pending, self._at)[1]):
+            while True:
+                _, end = _SCANNER.raw_decode(pending, self._at)
+                if not (comma := _COMMA.match(pending, end)):
+                    return
                 self._keep(end)
                 self._advance(comma.end())
 
@@ -129,7 +143,7 @@ class _Document:
         while True:
             pending = self._text.pending
             try:
-                end = _SCANNER.raw_decode(pending, self._at)[1]
+                _, end = _SCANNER.raw_decode(pending, self._at)
                 if end < len(pending) or self._text.ended:
                     break
             except RecursionError:
@@ -176,4 +190,5 @@ class _Document:
     def _refusal(self, cause: str) -> InputRefused:
         # No record can be trusted to start after a fault in a document, so it cannot be marked and passed over.
         near = excerpt(self._text.pending[self._at : self._at + 60].partition("\n")[0])
-        return InputRefused(f"{self._source.place(self._line)}: {cause}{near and ': ' + near}. Correct the file.")
+        shown = f"{cause}: {near}" if near else cause
+        return InputRefused(f"{self._source.place(self._line)}: {shown}. Correct the file.")

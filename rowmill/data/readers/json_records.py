@@ -22,7 +22,8 @@ TOO_DEEP = Broken(f"it is nested more than {DEEPEST_NESTING} levels deep", "Flat
 
 def parse_records(texts: list[bytes], lines: Sequence[int], text: Text, source: Source) -> RowGroup:
     if max(map(len, texts)) > source.record_limit:
-        raise source.too_large(next(n for n, t in zip(lines, texts, strict=True) if len(t) > source.record_limit))
+        index = next(index for index, written in enumerate(texts) if len(written) > source.record_limit)
+        raise source.too_large(lines[index])
     records = _parse_ordinary(texts)
     if records is not None:
         return RowGroup(JsonRows(texts, records, surrogates=False), lines)
@@ -33,7 +34,8 @@ def parse_records(texts: list[bytes], lines: Sequence[int], text: Text, source: 
         ordinary = _parse_ordinary([written])
         record = ordinary[0] if ordinary else _parse_carefully(written, text)
         if isinstance(record, Broken):
-            broken[index], record = record, {}
+            broken[index] = record
+            record = {}
         records.append(record)
         texts[index] = written if record else b"{}"
     return RowGroup(JsonRows(texts, records, surrogates=True), lines, broken)
@@ -77,11 +79,13 @@ def is_open(written: bytes) -> bool:
 
 
 def _depths(written: bytes) -> npt.NDArray[np.int32]:
+    """The depth of nesting after each bracket that is outside a string."""
     steps = _STRING.sub(b"", written).translate(_STEPS, _NOT_BRACKETS)
     return np.frombuffer(steps, np.int8).cumsum(dtype=np.int32)
 
 
 def _parse_carefully(written: bytes, text: Text) -> dict[str, Any] | Broken:
+    """The slow path, which reads what orjson cannot and says what is wrong with the rest."""
     line = written.decode(errors="surrogatepass")
     if not is_decoded(line):
         return text.undecodable(line)

@@ -1,3 +1,5 @@
+"""Parquet files, read in batches that are sized by bytes."""
+
 from collections.abc import Generator, Iterator
 
 import pyarrow as pa

@@ -20,15 +20,17 @@ def settle_quoting(lines: list[str], layout: Layout, source: Source, line: int, 
     if not opening:
         return None
     raw_faults = sum(len(row) != layout.width for row in raw)
-    reader, quoted = layout.dialect.reader(lines), []
+    quoted: list[list[str]] = []
     try:
-        quoted.extend(reader)
+        # On an error, the rows before it stay in the list.
+        quoted.extend(layout.dialect.reader(lines))
     except csv.Error as error:
-        if ended or "end of data" not in str(error) or not raw_faults:
+        may_close_later = not ended and "end of data" in str(error) and raw_faults > 0
+        if not may_close_later:
             # A quoted file with one fault in it is still a quoted file.
-            whole = sum(bool(_QUOTED.fullmatch(cell)) for cell in opening)
+            enclosed = sum(bool(_QUOTED.fullmatch(cell)) for cell in opening)
             doubled = any('""' in cell.strip('"') for cell in opening)
-            return "standard" if doubled and whole > len(opening) * 0.8 else "none"
+            return "standard" if doubled and enclosed > len(opening) * 0.8 else "none"
     quoted_faults = sum(len(row) != layout.width for row in quoted)
     if raw_faults != quoted_faults:
         return "standard" if quoted_faults < raw_faults else "none"

@@ -1,4 +1,4 @@
-"""A fast way through delimited lines that hold no surprise.
+"""The fast path for CSV and TSV: Arrow's parser, on blocks where each line is one well-formed record.
 
 Arrow's CSV parser is lenient about quotes and silent when it repairs them, so it sees only lines proved regular.
 """
@@ -20,11 +20,12 @@ def parse_regular(block: str, layout: Layout) -> pa.Table | None:
         quoted = dialect.quoting != "none" and b'"' in data
         if len(layout.names) < layout.width or (quoted and not _is_well_quoted(data, dialect.delimiter)):
             return None
+        quote = '"' if quoted else False
         names = list(layout.names.values())
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, quote_char=quoted and '"', ignore_empty_lines=False),
+            pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, quote_char=quote, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except (UnicodeEncodeError, pa.ArrowInvalid):

@@ -31,7 +31,11 @@ _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
 
 
 class Source(ExitStack):
-    """A reader takes it either as a stream, with `read`, or whole, with `seekable`."""
+    """An open input file, and the settings to read it by.
+
+    A reader takes the bytes either as a stream, with `read`, or whole, with `seekable`. It notes what it finds in
+    `unit`, `has_header` and `delimiter`. `sampling` says that only the first rows are wanted, and no digest.
+    """
 
     def __init__(
         self,
@@ -54,6 +58,7 @@ class Source(ExitStack):
         self.record_limit = settings.options.max_record_mb * 2**20
         self.name = str(location)
         self.unit = "line"
+        """What messages call a record's position."""
         self.has_header = False
         self.delimiter: str | None = None
         self._scratch = scratch
@@ -62,6 +67,7 @@ class Source(ExitStack):
 
     @property
     def digest(self) -> str:
+        """The SHA-256 of the bytes read so far, before decompression."""
         return self._raw.hash.hexdigest()
 
     def place(self, line: int) -> str:
@@ -90,10 +96,11 @@ class Source(ExitStack):
         return data
 
     def seekable(self) -> IO[bytes]:
+        """The file itself where that is cheap to seek in, else a decompressed copy in the scratch folder."""
         plain = self._stream is self._buffered and self._raw.file.seekable()
         if plain and (self.location.is_local or self._sampling):
-            while not self._sampling and self.read():
-                pass
+            if not self._sampling:
+                self._complete_digest()
             self._raw.file.seek(0)
             return self._raw.file
         copy = self.enter_context(tempfile.TemporaryFile(dir=self._scratch))  # noqa: SIM115
@@ -105,6 +112,10 @@ class Source(ExitStack):
     def damaged(self, what: str, error: Exception) -> InputRefused:
         cause = " ".join(str(error).split()).rstrip(".")
         return InputRefused(f"{self.name}: its {what} cannot be read: {cause}. Copy or export the file again.")
+
+    def _complete_digest(self) -> None:
+        while self.read():
+            pass
 
     @cached_property
     def _raw(self) -> "_Hashing":

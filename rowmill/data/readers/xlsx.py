@@ -26,7 +26,7 @@ _UNCOMPUTED_CELL = re.compile(
 
 @dataclass
 class Gaps:
-    """By row and column, from 0."""
+    """The cells that calamine reads as empty, by row and column from 0."""
 
     errors: dict[tuple[int, int], str] = field(default_factory=dict)
     uncomputed: set[tuple[int, int]] = field(default_factory=set)
@@ -46,7 +46,8 @@ class Archive:
         for xml in self._rows_of(sheet):
             if cells := _FILLED_CELL.findall(xml):
                 columns, rows = zip(*cells, strict=True)
-                height, width = max(height, *map(int, set(rows))), max(width, *(_column(c) + 1 for c in set(columns)))
+                height = max(height, *map(int, set(rows)))
+                width = max(width, *(_column(letters) + 1 for letters in set(columns)))
             if height * width > MOST_CELLS:
                 cause = f"sheet {sheet} spans {height:,} rows and {width:,} columns, more than {MOST_CELLS:,} cells"
                 raise InputRefused(f"{self._name}: {cause}. Delete any stray cell far from the table. Or: {_REMEDY}")
@@ -69,9 +70,8 @@ class Archive:
             yield b"".join(pieces)
 
     def _path(self, sheet: str) -> str:
-        book, links = (
-            ElementTree.parse(self._zip.open(f"xl/{n}")) for n in ("workbook.xml", "_rels/workbook.xml.rels")
-        )
+        book = ElementTree.parse(self._zip.open("xl/workbook.xml"))
+        links = ElementTree.parse(self._zip.open("xl/_rels/workbook.xml.rels"))
         entries = {entry.get("name"): entry.attrib for entry in book.iterfind(".//{*}sheet")}
         link_id = next(value for key, value in entries[sheet].items() if key.endswith("}id"))
         targets = {link.get("Id"): link.attrib["Target"] for link in links.getroot()}
@@ -79,4 +79,5 @@ class Archive:
 
 
 def _column(letters: bytes) -> int:
+    """The index of a column such as AB, from 0."""
     return sum((letter - 64) * 26**power for power, letter in enumerate(reversed(letters))) - 1
