@@ -23,4 +23,12 @@ def check_budget(settings: CheckSettings, output: Table) -> CheckResult:
     # In floating point 0.29 * 100 is less than 29.
     passed = failed <= Fraction(str(fraction)) * output.rows or failed / output.rows == fraction
     detail = f"{share(failed, output.rows, 'row')} failed; at most {100 * fraction:g}% may."
-    return CheckResult("max_failed_fraction", None, passed, True, failed, detail, tuple(first))
+    return CheckResult(
+        name="max_failed_fraction",
+        column=None,
+        passed=passed,
+        blocking=True,
+        unexpected_count=failed,
+        detail=detail,
+        first_rows=tuple(first),
+    )

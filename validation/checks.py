@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import os
 import sys
 import threading
 import warnings
@@ -25,7 +24,7 @@ _LOCK = threading.Lock()
 def preload(settings: CheckSettings) -> None:
     """Starts the seconds-long import of Great Expectations in the background, if the job will need it."""
     if (settings.checks.input or settings.checks.output) and "great_expectations" not in sys.modules:
-        thread = threading.Thread(target=_load_quietly, name="rowmill-preload", daemon=True)
+        thread = threading.Thread(target=_preload, name="rowmill-preload", daemon=True)
         thread.start()
         # An interpreter that ends while a thread is loading an extension module can crash.
         atexit.register(thread.join)
@@ -35,20 +34,20 @@ def validate_checks(settings: CheckSettings, output_schema: pa.Schema | None = N
     """Raises BadJob for a check that could never run; with the output's schema, also for one that does not fit it."""
     if settings.checks.input or settings.checks.output:
         with _great_expectations():
-            from rowmill.validation.runner import vet
+            from rowmill.validation.runner import refuse_bad_checks
 
-            vet(settings, output_schema)
+            refuse_bad_checks(settings, output_schema)
 
 
-def check_input(settings: CheckSettings, snapshot: Table) -> tuple[Verdict, Table]:
-    """The verdict on the rows that are not marked yet, and the snapshot with what `on_invalid: mark` marked."""
+def check_input(settings: CheckSettings, table: Table) -> tuple[Verdict, Table]:
+    """The verdict on the rows that are not marked yet, and the table with what `on_invalid: mark` marked."""
     if not settings.checks.input:
-        return Verdict(), snapshot
+        return Verdict(), table
     with _great_expectations():
-        from rowmill.validation.runner import judge
+        from rowmill.validation.runner import run_checks
 
-        results, snapshot = judge(settings, "input", snapshot)
-    return Verdict(results), snapshot
+        results, table = run_checks(settings, "input", table)
+    return Verdict(results), table
 
 
 def check_output(settings: CheckSettings, output: Table) -> Verdict:
@@ -57,29 +56,44 @@ def check_output(settings: CheckSettings, output: Table) -> Verdict:
     if not settings.checks.output:
         return Verdict((budget,))
     with _great_expectations():
-        from rowmill.validation.runner import judge
+        from rowmill.validation.runner import run_checks
 
-        results, _ = judge(settings, "output", output)
+        results, _ = run_checks(settings, "output", output)
     return Verdict((budget, *results))
 
 
 @contextmanager
 def _great_expectations() -> Iterator[None]:
-    with _LOCK:
-        _load()
+    """Loads Great Expectations, and keeps it silent until the block ends."""
+    with _LOCK, _without_its_log():
+        _import()
         with warnings.catch_warnings(action="ignore"):
             yield
 
 
-def _load() -> None:
-    os.environ.setdefault("GX_ANALYTICS_ENABLED", "false")
+@contextmanager
+def _without_its_log() -> Iterator[None]:
     logger = logging.getLogger("great_expectations")
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.CRITICAL)
-    import_module("great_expectations")
+    level = logger.level
+    logger.setLevel(level or logging.CRITICAL)  # A level that the user chose stays.
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
-def _load_quietly() -> None:
+def _import() -> None:
+    """Undoes what the import does to warnings: it adds filters, and sends every warning to the log."""
+    # Not every warning is ignored here, since the caller's thread may be running beside a preload.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # From tqdm, in a notebook without ipywidgets.
+        showwarning = warnings.showwarning
+        import_module("great_expectations")
+        if warnings.showwarning is not showwarning:
+            logging.captureWarnings(False)
+
+
+def _preload() -> None:
     # An import that fails here fails again, and is reported, where it is needed.
-    with _LOCK, suppress(Exception):
-        _load()
+    with _LOCK, _without_its_log(), suppress(Exception):
+        _import()

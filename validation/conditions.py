@@ -1,14 +1,15 @@
 """An expectation's row_condition: the columns that it reads, and whether one row is enough to decide it."""
 
 import ast
+import keyword
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
-from great_expectations.execution_engine import PandasExecutionEngine
 
 _QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`((?:``|[^`])*)`""")
-_ROW_BY_ROW = {
+_ROW_WISE = {
     *("isnull", "notnull", "isna", "notna", "isin", "between", "abs", "round"),
     *("str", "len", "contains", "match", "fullmatch", "startswith", "endswith", "lower", "upper", "strip"),
     *("dt", "year", "month", "day", "hour", "minute", "date", "dayofweek"),
@@ -22,16 +23,14 @@ class Condition:
     """For DataFrame.query, as Great Expectations would pass it."""
     columns: tuple[str, ...]
     compared_with_numbers: frozenset[str]
-    row_by_row: bool
-    """False for one like `price > price.mean()`, which a batch cannot answer."""
+    is_row_wise: bool
+    """False for one like `price > price.mean()`, which one piece cannot answer."""
 
     @classmethod
-    def of(cls, written: object) -> "Condition | None":
-        if written is None:
+    def of(cls, row_condition: Any) -> "Condition | None":
+        if row_condition is None:
             return None
-        query = getattr(written, "pass_through_filter", None)
-        if query is None:
-            query = PandasExecutionEngine().condition_to_filter_clause(written)
+        query = _as_query(row_condition.dict())
         if not query.strip():
             return None
         tree, quoted = _parse(query)
@@ -39,11 +38,12 @@ class Condition:
         functions = {node.func for node in nodes if isinstance(node, ast.Call)}
         modules = {node.value for node in functions if isinstance(node, ast.Attribute) and _is_module(node.value)}
         names = [node.id for node in nodes if isinstance(node, ast.Name) and node not in functions | modules]
+        compared = [name for node in nodes for name in _compared_with_numbers(node)]
         return cls(
             query,
-            tuple(dict.fromkeys(quoted.get(name, name) for name in names)),
-            frozenset(quoted.get(name, name) for node in nodes for name in _compared_with_numbers(node)),
-            all(_is_row_by_row(node) for node in nodes),
+            columns=tuple(dict.fromkeys(quoted.get(name, name) for name in names)),
+            compared_with_numbers=frozenset(quoted.get(name, name) for name in compared),
+            is_row_wise=all(_is_row_wise(node) for node in nodes),
         )
 
     def __str__(self) -> str:
@@ -61,13 +61,40 @@ class Condition:
         return frame[chosen.to_numpy(dtype=bool)]
 
 
+def _as_query(saved: dict[str, Any]) -> str:
+    """A pandas query for a condition in the form that a saved suite holds."""
+    kind = saved["type"]
+    if kind == "pass_through":
+        return saved["pass_through_filter"]
+    if kind in ("and", "or"):
+        return "(" + f" {kind} ".join(map(_as_query, saved["conditions"])) + ")"
+    if kind not in ("nullity", "comparison", "column_comparison"):
+        raise ValueError(f"cannot run a row_condition of type {kind}. Write it as a pandas query.")
+    column = _quoted(saved["column"]["name"])
+    if kind == "nullity":
+        return f"{column}.isnull()" if saved["is_null"] else f"~{column}.isnull()"
+    operator = str(saved["operator"])
+    if kind == "column_comparison":
+        other = _quoted(saved["other_column"]["name"])
+        return f"({column} {operator} {other} and ~{column}.isnull() and ~{other}.isnull())"
+    if operator in ("IN", "NOT_IN"):
+        return f"{column} {'in' if operator == 'IN' else 'not in'} {list(saved['parameter'])!r}"
+    return f"{column} {operator} {saved['parameter']!r}"
+
+
+def _quoted(name: str) -> str:
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"`{name}`"
+
+
 def _parse(query: str) -> tuple[ast.Expression, dict[str, str]]:
+    """The query as Python, and the name in backticks that each made-up identifier stands for."""
     quoted: dict[str, str] = {}
 
     def as_identifier(match: re.Match[str]) -> str:
         if match[1]:
             return match[1]
-        quoted[alias := f"_quoted_{len(quoted)}"] = match[2].replace("``", "`")
+        alias = f"_quoted_{len(quoted)}"
+        quoted[alias] = match[2].replace("``", "`")
         return alias
 
     try:
@@ -81,9 +108,9 @@ def _is_module(node: ast.AST) -> bool:
     return isinstance(node, ast.Name) and node.id == "datetime"
 
 
-def _is_row_by_row(node: ast.AST) -> bool:
+def _is_row_wise(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
-        return node.attr in _ROW_BY_ROW or _is_module(node.value)
+        return node.attr in _ROW_WISE or _is_module(node.value)
     if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "isin":
         return all(isinstance(argument, ast.List | ast.Tuple) for argument in node.args)
     if isinstance(node, ast.Compare) and any(isinstance(operator, ast.In | ast.NotIn) for operator in node.ops):

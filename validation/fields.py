@@ -31,7 +31,7 @@ class Values:
     cells: pa.Array | list[Any]
     """A list once the path has entered JSON."""
     rows: np.ndarray[Any, Any]
-    """For each cell, its row's position in the batch."""
+    """For each cell, its row's position in the piece."""
     present: bool = True
     """False when no JSON object had the field, not even as null."""
 
@@ -55,10 +55,12 @@ class Field:
         return self.column + "".join(step if step == _EACH else f".{step}" for step in self.steps)
 
     @property
-    def lists(self) -> tuple[str, ...]:
+    def list_path(self) -> tuple[str, ...]:
         """The path to the innermost list whose items it means; empty when it has one value a row."""
-        path = (self.column, *self.steps)
-        return path[: len(path) - path[::-1].index(_EACH)] if _EACH in self.steps else ()
+        steps = self.steps
+        while steps and steps[-1] != _EACH:
+            steps = steps[:-1]
+        return (self.column, *steps) if steps else ()
 
     def read(self, table: pa.Table) -> Values:
         cells = _opened(table.column(self.column).chunk(0))

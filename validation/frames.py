@@ -1,8 +1,9 @@
-"""The rows and columns that one check judges, as pandas frames whose dtypes do not depend on the batch."""
+"""The rows and columns that one check reads, as pandas frames whose dtypes do not depend on the piece."""
 
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,19 @@ import pyarrow as pa
 from pyarrow import types
 
 from rowmill.data import JSON
-from rowmill.validation.column_copy import ColumnCopy
 from rowmill.validation.column_types import is_json, is_text, of_json_value
 from rowmill.validation.expectation import Check
 from rowmill.validation.fields import CannotRun, Field, NoSuchField, encodable
+from rowmill.validation.pieces import Piece, Pieces
 
 _EXACT_IN_A_FLOAT = 2**53
+# For each ignore_row_if that ignores any rows: the `how` of DataFrame.dropna.
+_IGNORED_IF_NULL = {
+    "all_values_are_missing": "all",
+    "both_values_are_missing": "all",
+    "any_value_is_missing": "any",
+    "either_value_is_missing": "any",
+}
 
 
 @dataclass(frozen=True)
@@ -29,21 +37,21 @@ class Column:
     has_nulls: bool = False
 
     @classmethod
-    def survey(cls, field: Field, table: ColumnCopy) -> "Column":
-        pieces = (field.read(piece) for piece, _ in table.pieces([field.column]))
+    def scan(cls, field: Field, pieces: Pieces) -> "Column":
+        parts = (field.read(piece.columns) for piece in pieces.read([field.column]))
         if types.is_integer(field.type) or types.is_boolean(field.type):
-            return cls(field, field.type, any(pa.array(values.cells).null_count for values in pieces))
+            return cls(field, field.type, has_nulls=any(pa.array(values.cells).null_count for values in parts))
         if not is_json(field.type):
             return cls(field, field.type)
         kinds: set[type] = set()
         largest, present = 0, False
-        for values in pieces:
+        for values in parts:
             kinds.update(map(type, values.cells))
             largest = max([largest, *(abs(cell) for cell in values.cells if type(cell) is int)])
             present |= values.present
         if field.steps and kinds and not present:
             raise NoSuchField(f"no row has the field {field}. Correct its name.")
-        return cls(field, _common_type(kinds - {type(None)}, largest), type(None) in kinds)
+        return cls(field, _common_type(kinds - {NoneType}, largest), has_nulls=NoneType in kinds)
 
     def series(self, cells: pa.Array | list[Any]) -> pd.Series:
         kind = self.type
@@ -64,60 +72,63 @@ class Column:
 
 
 class Frames:
-    """Each pass yields the rows that meet the check's row condition, indexed by row number. No frame is empty."""
+    """Each pass yields the rows that meet the check's row condition, indexed by row id. No frame is empty."""
 
-    def __init__(
-        self, check: Check, table: ColumnCopy, fields: dict[str, Field], *, empty_is_null: bool = False
-    ) -> None:
+    def __init__(self, check: Check, pieces: Pieces, fields: dict[str, Field], *, empty_is_null: bool) -> None:
         self.check = check
-        self.table = table
+        self.pieces = pieces
+        self.columns = {name: Column.scan(field, pieces) for name, field in fields.items()}
         self._empty_is_null = empty_is_null
-        self.columns = {name: Column.survey(field, table) for name, field in fields.items()}
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         condition = self.check.condition
-        read = list(dict.fromkeys(column.field.column for column in self.columns.values()))
-        frames: Iterable[pd.DataFrame] = (self._frame(*piece) for piece in self.table.pieces(read))
-        if condition and not condition.row_by_row:
+        names = [column.field.column for column in self.columns.values()]
+        frames: Iterable[pd.DataFrame] = map(self._frame, self.pieces.read(names))
+        if condition and not condition.is_row_wise:
             frames = [self._concatenated(frames)]
         for frame in frames:
-            chosen = condition.select(frame) if condition and len(frame) else frame
-            if len(chosen):
-                yield chosen.mask(chosen.eq("")) if self._empty_is_null else chosen
+            selected = condition.select(frame) if condition and len(frame) else frame
+            if len(selected):
+                yield selected.mask(selected.eq("")) if self._empty_is_null else selected
 
     @property
-    def subject(self) -> Column:
+    def first_column(self) -> Column:
         return self.columns[self.check.columns[0]]
 
-    def series(self) -> Iterator[pd.Series]:
-        """The check's one column, nulls included."""
-        return (frame[self.check.columns[0]] for frame in self)
+    def without_ignored_rows(self) -> Iterator[pd.DataFrame]:
+        """Only the check's own columns, and only the rows that it does not pass over for their nulls."""
+        names = list(dict.fromkeys(self.check.columns))
+        how = _IGNORED_IF_NULL.get(self.check.get("ignore_row_if") or "any_value_is_missing")
+        for frame in self:
+            kept = frame[names].dropna(how=how) if how else frame[names]
+            if len(kept):
+                yield kept
 
     def as_written(self) -> "Frames":
         """With a JSON column's values each in its own type: 4 beside 4.5."""
         other = copy(self)
-        other.columns = self.columns | {self.check.columns[0]: Column(self.subject.field, JSON)}
+        other.columns = self.columns | {self.check.columns[0]: Column(self.first_column.field, JSON)}
         return other
 
     def whole(self) -> pd.DataFrame:
         return self._concatenated(self)
 
-    def empty(self) -> pd.DataFrame:
+    def _concatenated(self, frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
+        if frames := list(frames):
+            return pd.concat(frames)
         return pd.DataFrame({name: column.series([]) for name, column in self.columns.items()})
 
-    def _concatenated(self, frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
-        return pd.concat(list(frames) or [self.empty()])
-
-    def _frame(self, piece: pa.Table, rows: np.ndarray[Any, Any]) -> pd.DataFrame:
-        read = {name: column.field.read(piece) for name, column in self.columns.items()}
-        items = [values.rows for name, values in read.items() if self.columns[name].field.lists]
+    def _frame(self, piece: Piece) -> pd.DataFrame:
+        """A row for each row of the piece, or for each item if the check names a list's items."""
+        values = {name: column.field.read(piece.columns) for name, column in self.columns.items()}
+        item_rows = next((values[name].rows for name, column in self.columns.items() if column.field.list_path), None)
         series = {}
         for name, column in self.columns.items():
-            series[name] = column.series(read[name].cells)
-            if items and not column.field.lists:
-                series[name] = series[name].take(items[0]).reset_index(drop=True)
-        index = rows[items[0]] if items else rows
-        return pd.DataFrame(series, index=pd.RangeIndex(len(index))).set_axis(index)
+            series[name] = column.series(values[name].cells)
+            if item_rows is not None and not column.field.list_path:
+                series[name] = series[name].take(item_rows).reset_index(drop=True)
+        ids = piece.ids if item_rows is None else piece.ids[item_rows]
+        return pd.DataFrame(series, index=pd.RangeIndex(len(ids))).set_axis(ids)
 
 
 def find_fields(check: Check, schema: pa.Schema) -> dict[str, Field]:
@@ -127,7 +138,8 @@ def find_fields(check: Check, schema: pa.Schema) -> dict[str, Field]:
         for name in check.condition.columns:
             if name in schema.names or not check.condition.may_lack(name):
                 fields[name] = Field.find(name, schema)
-    if len({field.lists for field in fields.values()} - {()}) > 1:
+    lists = {field.list_path for field in fields.values() if field.list_path}
+    if len(lists) > 1:
         raise CannotRun("it names the items of two different lists, which do not pair up. Check one list at a time.")
     return fields
 

@@ -3,15 +3,19 @@
 import re
 from typing import Any
 
-from great_expectations.expectations import registry
+import great_expectations.expectations as gxe
 
-EXPECTATIONS = tuple(
-    f"expect_column_values_to_{negation}match_like_pattern{many}" for negation in ("", "not_") for many in ("", "_list")
-)
+TWINS = {
+    "expect_column_values_to_match_like_pattern": gxe.ExpectColumnValuesToMatchRegex,
+    "expect_column_values_to_match_like_pattern_list": gxe.ExpectColumnValuesToMatchRegexList,
+    "expect_column_values_to_not_match_like_pattern": gxe.ExpectColumnValuesToNotMatchRegex,
+    "expect_column_values_to_not_match_like_pattern_list": gxe.ExpectColumnValuesToNotMatchRegexList,
+}
+_WILDCARDS = {"%": ".*", "_": "."}
 
 
 def as_regex(expectation: Any) -> Any:
-    twin = registry.get_expectation_impl(expectation.expectation_type.replace("like_pattern", "regex"))
+    twin = TWINS[expectation.expectation_type]
     kwargs = {key: getattr(expectation, key) for key in ("column", "mostly", "severity")}
     escape = getattr(expectation, "escape", None)
     if hasattr(expectation, "like_pattern"):
@@ -22,5 +26,7 @@ def as_regex(expectation: Any) -> Any:
 
 
 def _regex(pattern: str, escape: str | None) -> str:
+    # Each part is one character, with the escape before it if it has one.
     parts = re.findall(f"{re.escape(escape)}.|." if escape else ".", pattern, re.DOTALL)
-    return r"(?s)\A" + "".join({"%": ".*", "_": "."}.get(part, re.escape(part[-1])) for part in parts) + r"\Z"
+    regex = "".join(_WILDCARDS.get(part, re.escape(part[-1])) for part in parts)
+    return rf"(?s)\A{regex}\Z"

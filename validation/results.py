@@ -24,7 +24,7 @@ class CheckResult:
     blocking: bool
     """False for a warning, and for a check whose failing rows were marked."""
     unexpected_count: int | None
-    """None when the check judges no single rows."""
+    """None when the check blames no rows."""
     detail: str
     """One line: what was expected and what was seen."""
     first_rows: tuple[FailingRow, ...] = ()

@@ -26,26 +26,28 @@ def refuse_type_error(
     numeric = any(word in check.name for word in _ARITHMETIC) or any(isinstance(b, int | float) for b in bounds)
     if check.name.endswith(("_be_equal", "_greater_than_b")):
         numeric = any(pa.types.is_integer(types[name]) or pa.types.is_floating(types[name]) for name in check.columns)
-    # A list or a struct is judged by its printed form, which is never blank.
+    # A list or a struct is is_checked by its printed form, which is never blank.
     needs_plain_values = in_set or numeric or check.get("regex") == NOT_BLANK
     for name, field in fields.items():
-        judged, kind = name in check.columns, types[name]
+        is_checked = name in check.columns
+        kind = types[name]
         if is_text(kind):
-            if (judged and numeric) or (check.condition and name in check.condition.compared_with_numbers):
+            is_compared = check.condition and name in check.condition.compared_with_numbers
+            if (is_checked and numeric) or is_compared:
                 raise CannotRun(f"{field} is text, and the check needs numbers. {_declare(settings, field, 'float')}.")
-            if judged and check.name == _BOUNDED[0]:
+            if is_checked and check.name == "expect_column_values_to_be_between":
                 raise CannotRun(f"{field} is text, and the check needs dates. {_declare(settings, field, 'date')}.")
-            if judged and in_set and all(isinstance(value, int | float) for value in in_set):
+            if is_checked and in_set and all(isinstance(value, int | float) for value in in_set):
                 wanted = type(in_set[0]).__name__
                 remedy = f"{_declare(settings, field, wanted)}, or quote the values."
                 raise CannotRun(f"{field} is text, and the set holds none. {remedy}")
-        elif judged and pa.types.is_timestamp(kind) and (days := [b for b in bounds if type(b) is date]):
+        elif is_checked and pa.types.is_timestamp(kind) and (days := [b for b in bounds if type(b) is date]):
             raise CannotRun(
                 f"{field} holds times, and {days[0]} is a day. Write {days[0]}T00:00:00{'Z' if kind.tz else ''}."
             )
-        elif judged and needs_plain_values and pa.types.is_struct(kind):
+        elif is_checked and needs_plain_values and pa.types.is_struct(kind):
             raise CannotRun(f"{field} has fields. Name one of them, as in {field}.{kind.names[0]}.")
-        elif judged and needs_plain_values and is_list(kind):
+        elif is_checked and needs_plain_values and is_list(kind):
             raise CannotRun(f"{field} holds lists. Name their items, as {field}[].")
 
 

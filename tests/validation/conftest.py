@@ -33,7 +33,7 @@ class Bench:
     def load(self, data, *, job=None, **checks):
         """Text is a CSV file, a list is JSON Lines, and columns are Parquet."""
         folder = self.folder / str(next(self._numbers))
-        (folder / "snapshot").mkdir(parents=True)
+        (folder / "table").mkdir(parents=True)
         if isinstance(data, str):
             (path := folder / "rows.csv").write_text(data)
         elif isinstance(data, list):
@@ -41,7 +41,7 @@ class Bench:
         else:
             pq.write_table(pa.table(data), path := folder / "rows.parquet")
         made = self._job(path, job=job, **checks)
-        return check_settings(made), ingest(input_settings(made), folder / "snapshot")
+        return check_settings(made), ingest(input_settings(made), folder / "table")
 
     def input(self, data, *expectations, job=None, **checks):
         return check_input(*self.load(data, job=job, input=list(expectations), **checks))
@@ -52,10 +52,10 @@ class Bench:
     def output(self, columns, *expectations, job=None, **checks):
         error = f"{(job or {}).get('output_column', 'output')}_error"
         columns = {error: pa.nulls(len(pa.table(columns)), pa.string())} | columns
-        _, snapshot = self.load(columns, job={"output_column": "elsewhere"})
+        _, table = self.load(columns, job={"output_column": "elsewhere"})
         errors = enumerate(pa.table(columns)[error].to_pylist())
-        snapshot = snapshot.marked((row, Failure(*text.split(": ", 1))) for row, text in errors if text)
-        return check_output(self.job(job=job, output=list(expectations), **checks), snapshot)
+        table = table.marked((row, Failure(*text.split(": ", 1))) for row, text in errors if text)
+        return check_output(self.job(job=job, output=list(expectations), **checks), table)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,8 @@ import json
 
 import pyarrow as pa
 import pytest
-from great_expectations.expectations import ExpectColumnValuesToBeUnique
+from great_expectations.expectations import ExpectColumnValuesToBeUnique, ExpectTableRowCountToEqual
+from great_expectations.expectations.row_conditions import Column
 
 REVIEWS = "id,stars,text\n1,5,Good\n2,9,Bad\n2,3,\n4,0,Fine\n"
 TYPED = {"input_schema": {"stars": "int"}}
@@ -13,15 +14,15 @@ TYPED = {"input_schema": {"stars": "int"}}
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("rowmill.validation.column_copy.PIECE_ROWS", 2)
+    monkeypatch.setattr("rowmill.validation.pieces.PIECE_ROWS", 2)
 
 
 def rows(result):
     return [failing.row for failing in result.first_rows]
 
 
-def problems(snapshot):
-    return {batch.start + index: str(why) for batch in snapshot.partitions() for index, why in batch.failures.items()}
+def problems(table):
+    return {part.start + index: str(why) for part in table.partitions() for index, why in part.failures.items()}
 
 
 def test_a_refusal_lists_each_broken_check_with_its_count_and_first_rows(bench, monkeypatch):
@@ -60,10 +61,10 @@ def test_at_most_five_rows_are_shown_each_on_one_short_harmless_line(bench):
 @pytest.mark.parametrize("severity", ["warning", "info"])
 def test_a_warning_is_reported_and_neither_blocks_nor_marks(bench, severity):
     check = bench.expect("column_values_to_be_unique", column="id") | {"severity": severity}
-    verdict, snapshot = bench.input(REVIEWS, check, on_invalid="mark")
+    verdict, table = bench.input(REVIEWS, check, on_invalid="mark")
     assert verdict.passed
     assert verdict.describe().startswith("- warning: expect_column_values_to_be_unique on id")
-    assert problems(snapshot) == {}
+    assert problems(table) == {}
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_a_day_is_not_taken_for_a_time(bench):
 
 
 def test_marking_turns_failing_rows_into_failed_rows_and_lets_the_rest_through(bench):
-    verdict, snapshot = bench.input(
+    verdict, table = bench.input(
         REVIEWS,
         bench.expect("column_values_to_be_between", column="stars", min_value=1, max_value=5),
         bench.expect("column_values_to_be_unique", column="id"),
@@ -131,7 +132,7 @@ def test_marking_turns_failing_rows_into_failed_rows_and_lets_the_rest_through(b
     )
     stars, ids = "stars: expected values to be at least 1 and at most 5", "id: expected values to be unique"
     assert verdict.passed
-    assert problems(snapshot) == {
+    assert problems(table) == {
         1: f"invalid input: {ids}; {stars}",
         2: f"invalid input: {ids}",
         3: f"invalid input: {stars}",
@@ -144,7 +145,7 @@ def test_a_check_with_no_row_to_blame_blocks_under_marking(bench):
 
 
 def test_broken_records_are_left_out_of_the_checks(bench):
-    verdict, snapshot = bench.input(
+    verdict, table = bench.input(
         "id,text\n1,a\n1,b,extra\n3,c\n3,d\n",
         bench.expect("table_row_count_to_equal", value=3),
         bench.expect("column_values_to_not_be_null", column="id"),
@@ -152,7 +153,7 @@ def test_broken_records_are_left_out_of_the_checks(bench):
         on_invalid="mark",
     )
     assert [(result.passed, rows(result)) for result in verdict.results] == [(True, []), (True, []), (False, [2, 3])]
-    assert list(problems(snapshot)) == [1, 2, 3]
+    assert list(problems(table)) == [1, 2, 3]
 
 
 def test_a_column_without_values_passes_row_checks_and_has_no_statistics(bench):
@@ -258,14 +259,64 @@ def test_every_type_can_be_checked_for_repeats_and_nulls(bench, kind, one, other
     assert [rows(result) for result in verdict.results] == [[1, 3], [2, 4]], verdict.describe()
 
 
-def test_statistics_hold_across_blocks(bench, monkeypatch):
-    monkeypatch.setattr("rowmill.validation.spill._BLOCK", 2)
+def test_statistics_hold_across_pieces(bench):
     wanted = {"sum": 20, "mean": 4, "median": 3, "stdev": 12.5**0.5}
     checks = [
         bench.expect(f"column_{s}_to_be_between", column="n", min_value=v, max_value=v) for s, v in wanted.items()
     ]
     verdict, _ = bench.input({"n": [10, None, 1, 3, 2, 4]}, *checks)
     assert verdict.passed, verdict.describe()
+
+
+def test_statistics_of_decimals_and_distinct_counts_of_lists_work(bench):
+    table = {"price": [decimal.Decimal("1.5"), None, decimal.Decimal("2.5")], "tags": [["a"], ["b"], ["a"]]}
+    verdict, _ = bench.input(
+        table,
+        bench.expect("column_stdev_to_be_between", column="price", min_value=0.7, max_value=0.71),
+        bench.expect("column_unique_value_count_to_be_between", column="tags", min_value=2, max_value=2),
+    )
+    assert verdict.passed, verdict.describe()
+
+
+@pytest.mark.parametrize(
+    ("bounds", "passes"),
+    [
+        ({"min_value": 4, "max_value": 4}, True),
+        ({"min_value": 4, "strict_min": True}, False),
+        ({"max_value": 4, "strict_max": True}, False),
+        ({"max_value": 0, "row_condition": "id == '9'"}, True),
+    ],
+)
+def test_a_row_count_is_exact_at_its_bounds(bench, bounds, passes):
+    assert bench.one(REVIEWS, "table_row_count_to_be_between", **bounds).passed == passes
+
+
+@pytest.mark.parametrize(
+    ("condition", "query", "count"),
+    [
+        (Column("from").is_not_in([1, 3]), "`from` not in [1, 3]", 2),
+        ((Column("a b") == "it's") & Column("from").is_not_null(), """(`a b` == "it's" and ~`from`.isnull())""", 1),
+    ],
+)
+def test_a_condition_may_name_any_column_and_is_shown_as_a_query(bench, condition, query, count):
+    table = {"from": [1, 2, None], "a b": ["it's", "x", "it's"]}
+    verdict, _ = bench.input(table, ExpectTableRowCountToEqual(value=0, row_condition=condition))
+    assert verdict.results[0].detail.endswith(f" where {query}; saw {count}.")
+
+
+def test_a_condition_that_compares_two_columns_leaves_out_rows_with_a_null(bench):
+    condition = Column("a") != Column("b")
+    verdict, _ = bench.input(
+        {"a": [1, 1, None], "b": [1, 2, 2]}, ExpectTableRowCountToEqual(value=1, row_condition=condition)
+    )
+    assert verdict.passed, verdict.describe()
+
+
+def test_every_unexpected_row_of_a_large_piece_is_marked(bench, monkeypatch):
+    monkeypatch.setattr("rowmill.validation.pieces.PIECE_ROWS", 5_000)
+    check = bench.expect("column_values_to_be_between", column="n", max_value=0)
+    _, table = bench.input({"n": [0, 1] * 3_000}, check, on_invalid="mark")
+    assert list(problems(table)) == list(range(1, 6_000, 2))
 
 
 def test_like_patterns_work_without_a_database(bench):

@@ -25,7 +25,8 @@ def test_the_failure_budget_is_exact(bench, failed, total, fraction, passes):
 
 def test_empty_rows_do_not_count_as_failed_and_failed_ones_are_listed_with_their_errors(bench):
     verdict = bench.output(
-        {"answer_error": ["empty: the row has nothing to ask", None, "too long: 9 tokens"]}, job={"output_column": "answer"}
+        {"answer_error": ["empty: the row has nothing to ask", None, "too long: 9 tokens"]},
+        job={"output_column": "answer"},
     )
     assert not verdict.passed
     assert "1 of 3 rows (33.33%) failed; at most 1% may." in verdict.describe()

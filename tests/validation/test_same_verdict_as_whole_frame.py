@@ -1,4 +1,4 @@
-"""The witness is Great Expectations itself, used as its manual says, on the whole table in one frame."""
+"""The reference is Great Expectations itself, used as its manual says, on the whole table in one frame."""
 
 import datetime as dt
 import random
@@ -58,7 +58,7 @@ def some_expectations(draw, frame):
     number, anything = lambda: pick(["n", "m", "x"]), lambda: pick(["n", "m", "x", "word", "flag", "day", "time"])
 
     def around(value):
-        """Bounds at the very value, where a digit that moved with the batches would change the verdict."""
+        """Bounds at the very value, where a digit that moved with the pieces would change the verdict."""
         value = 0 if value != value else float(value)
         bounds = pick([{"min_value": value}, {"max_value": value}, {"min_value": value, "max_value": value}])
         return bounds | pick([{}, {"strict_min": True}, {"strict_max": True}])
@@ -164,17 +164,17 @@ def some_expectations(draw, frame):
 def whole_frame():
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = ProgressBarsConfig(globally=False)
-    asset = context.data_sources.add_pandas("witness").add_dataframe_asset("table")
+    asset = context.data_sources.add_pandas("reference").add_dataframe_asset("table")
     return asset.add_batch_definition_whole_dataframe("all")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_batched_checks_agree_with_great_expectations_on_the_whole_frame(bench, whole_frame, monkeypatch, seed):
+def test_checks_in_pieces_agree_with_great_expectations_on_the_whole_frame(bench, whole_frame, monkeypatch, seed):
     draw = random.Random(seed)
     table = some_table(draw)
     expectations = list(some_expectations(draw, table.to_pandas()))
     monkeypatch.setattr(
-        "rowmill.validation.column_copy.PIECE_ROWS", draw.choice([1, 2, 3, 5] if len(table) < 20 else [3, 7, 1000])
+        "rowmill.validation.pieces.PIECE_ROWS", draw.choice([1, 2, 3, 5] if len(table) < 20 else [3, 7, 1000])
     )
 
     verdict, _ = check_input(*bench.load(table, input=expectations))

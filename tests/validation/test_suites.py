@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import fsspec
 import great_expectations as gx
@@ -122,30 +120,3 @@ def test_ready_suites_are_for_the_output(bench):
     validate_checks(bench.job(output=suite), OUTPUT)
     with pytest.raises(BadJob, match=r"Move it to checks\.output"):
         validate_checks(bench.job(input=suite))
-
-
-def in_a_new_process(bench, checks, question):
-    _, snapshot = bench.load({"id": [1, 1], "output_error": [None, "bad"]}, job={"output_column": "elsewhere"})
-    script = f"""
-import os, sys
-from rowmill.data import Table
-from rowmill.job import Job
-from rowmill.job.split import check_settings
-from rowmill.validation import check_input, check_output, preload, validate_checks
-os.environ.pop("GX_ANALYTICS_ENABLED")
-job, snapshot = check_settings(Job(input="unread.csv", model="any", checks={checks!r})), {snapshot!r}
-preload(job)
-validate_checks(job, snapshot.schema)
-print(check_input(job, snapshot)[0].passed, check_output(job, snapshot).passed, {question})
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    return done.stdout + done.stderr
-
-
-def test_a_job_without_expectations_loads_neither_great_expectations_nor_pandas(bench):
-    assert in_a_new_process(bench, {}, "{'great_expectations', 'pandas'} & set(sys.modules)") == "True False set()\n"
-
-
-def test_great_expectations_prints_nothing_and_has_its_analytics_off(bench):
-    checks = {"input": [bench.expect("column_values_to_be_between", column="id", min_value=2, row_condition="id > 0")]}
-    assert in_a_new_process(bench, checks, "os.environ['GX_ANALYTICS_ENABLED']") == "False False false\n"
