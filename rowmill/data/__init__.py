@@ -1,8 +1,15 @@
-"""Datasets in and out: any input becomes a Table, and any Table can be exported."""
+"""Datasets in and out: any input becomes a Table, and any Table can be exported or given back in memory."""
 
 from rowmill.data.export import Exported, export, output_format
 from rowmill.data.ingest import ingest
 from rowmill.data.input_files import input_folder, is_single_file, stem, would_read
+from rowmill.data.memory.arrow import to_arrow
+from rowmill.data.memory.base import Original
+from rowmill.data.memory.dicts import to_list
+from rowmill.data.memory.hugging_face import to_dataset
+from rowmill.data.memory.kinds import check_in_memory_kind, remember
+from rowmill.data.memory.pandas_frames import to_pandas
+from rowmill.data.memory.polars_frames import to_polars
 from rowmill.data.names import match_column
 from rowmill.data.partition import Partition, Status
 from rowmill.data.schema import JSON
@@ -12,9 +19,11 @@ from rowmill.data.table_writer import from_records
 __all__ = [
     "JSON",
     "Exported",
+    "Original",
     "Partition",
     "Status",
     "Table",
+    "check_in_memory_kind",
     "export",
     "from_records",
     "ingest",
@@ -22,6 +31,12 @@ __all__ = [
     "is_single_file",
     "match_column",
     "output_format",
+    "remember",
     "stem",
+    "to_arrow",
+    "to_dataset",
+    "to_list",
+    "to_pandas",
+    "to_polars",
     "would_read",
 ]

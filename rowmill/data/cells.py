@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowmill._util import jsontext
-from rowmill.data.schema import JSON, is_list, leaves
+from rowmill.data.schema import JSON, is_list, leaves, with_leaves
 
 _PLAIN = (pa.string(), pa.large_string(), pa.bool_())
 
@@ -74,10 +74,4 @@ def _decoded(value: Any, kind: pa.DataType) -> Any:
 
 
 def _times_as_text(kind: pa.DataType) -> pa.DataType:
-    if is_list(kind):
-        return pa.list_(_times_as_text(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct({field.name: _times_as_text(field.type) for field in kind})
-    if pa.types.is_map(kind):
-        return pa.map_(_times_as_text(kind.key_type), _times_as_text(kind.item_type))
-    return pa.string() if pa.types.is_temporal(kind) else kind
+    return with_leaves(kind, lambda leaf: pa.string() if pa.types.is_temporal(leaf) else leaf)

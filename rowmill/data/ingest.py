@@ -1,14 +1,16 @@
 """Reads a job's input, once, into a table."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 
 from rowmill.data.declared import check_type_names, declare
 from rowmill.data.input_files import extension, file_name, input_files, input_folder, missing
+from rowmill.data.memory.reader import read_in_memory
 from rowmill.data.readers import reader_for
 from rowmill.data.readers.base import MOST_COLUMNS, RowGroup, excerpt
 from rowmill.data.readers.source import Source
@@ -20,19 +22,46 @@ from rowmill.job.settings import InputSettings
 
 
 def ingest(settings: InputSettings, folder: Path, *, limit: int | None = None, columns: Sequence[str] = ()) -> Table:
-    """Stops after `limit` rows. `columns`, the names that the job uses, help to find a header. Raises InputRefused."""
+    """Stops after `limit` rows. Raises InputRefused, or BadJob for settings that do not fit the input.
+
+    `columns` are the names that the job uses. They help to find a file's header, and say which cells must be readable.
+    """
     check_type_names(settings.schema)
+    columns = [*columns, *settings.schema]
+    if settings.in_memory is None:
+        table = _from_files(settings, folder, limit, columns)
+    else:
+        table = _from_memory(settings.in_memory.value, settings, folder, limit, columns)
+    return declare(table, settings) if settings.schema else table
+
+
+def _from_memory(value: object, settings: InputSettings, folder: Path, limit: int | None, columns: list[str]) -> Table:
+    def place(row: int) -> str:
+        return f"{settings.name} row {row}"
+
+    with TableWriter(folder) as writer:
+        for row_group in read_in_memory(value, settings, limit, columns):
+            if not settings.mark_invalid:
+                _refuse_broken(row_group, place)
+            writer.add(_with_failures(row_group, place))
+            _refuse_too_wide(writer.columns, settings.name)
+        if not writer.rows:
+            remedy = "Check that it is the right input. A stream or a generator can be read only once."
+            raise InputRefused(f"{settings.name}: there are no rows. {remedy}")
+        writer.end_file(settings.name, "row")
+        return replace(writer.finish(), files=0)
+
+
+def _from_files(settings: InputSettings, folder: Path, limit: int | None, columns: list[str]) -> Table:
     files = input_files(settings)
     root = input_folder(settings)
     digests: list[str] = []
     with TableWriter(folder) as writer:
         for file in files:
-            source = Source(
-                file, root, settings, [*columns, *settings.schema], writer.folder, sampling=limit is not None
-            )
+            source = Source(file, root, settings, columns, writer.folder, sampling=limit is not None)
             try:
                 with source:
-                    _record(source, writer, limit, mark=settings.mark_invalid)
+                    _add_file(source, writer, limit, mark=settings.mark_invalid)
             except FileNotFoundError:
                 raise missing(file) from None
             writer.end_file(_short_name(source), source.unit, source.delimiter)
@@ -42,21 +71,21 @@ def ingest(settings: InputSettings, folder: Path, *, limit: int | None = None, c
         if not writer.rows:
             where = files[0] if len(files) == 1 else root
             raise InputRefused(f"{where}: there are no rows. Check that it is the right input, and was saved whole.")
-        table = writer.finish(_combined(digests) if limit is None else None)
-    return declare(table, settings) if settings.schema else table
+        return writer.finish(_combined(digests) if limit is None else None)
 
 
-def _record(source: Source, writer: TableWriter, limit: int | None, *, mark: bool) -> None:
+def _add_file(source: Source, writer: TableWriter, limit: int | None, *, mark: bool) -> None:
     read = reader_for(source, extension(file_name(source.location)))
     with closing(read(source)) as row_groups:
         for number, whole in enumerate(row_groups):
-            if not number and writer.rows and source.has_header and isinstance(whole.rows, pa.Table):
+            starts_a_later_file = number == 0 and writer.rows > 0
+            if starts_a_later_file and source.has_header and isinstance(whole.rows, pa.Table):
                 _refuse_a_row_as_header(whole.rows.column_names, writer.columns, source)
             for row_group in whole.batches(None if limit is None else limit - writer.rows):
-                writer.add(_judged(row_group, source, mark))
-                if len(writer.columns) > MOST_COLUMNS:
-                    remedy = "Put keys that vary from row to row inside one field."
-                    raise InputRefused(f"{source.name}: there are more than {MOST_COLUMNS:,} columns. {remedy}")
+                if not mark:
+                    _refuse_broken(row_group, source.place)
+                writer.add(_with_failures(row_group, lambda line: f"{_short_name(source)} {source.unit} {line}"))
+                _refuse_too_wide(writer.columns, source.name)
             if writer.rows == limit:
                 return
 
@@ -68,14 +97,22 @@ def _refuse_a_row_as_header(names: list[str], earlier: Columns, source: Source) 
         raise InputRefused(f"{source.name}: {cause}. Give every file a header, or leave this one out with a glob.")
 
 
-def _judged(row_group: RowGroup, source: Source, mark: bool) -> RowGroup:
-    failures = {}
-    for index, broken in sorted(row_group.broken.items()):
-        if not mark:
-            raise InputRefused(broken.refusal(source.place(row_group.lines[index])))
-        failures[index] = broken.failure(f"{_short_name(source)} {source.unit} {row_group.lines[index]}")
-    row_group.failures = failures
-    return row_group
+def _refuse_too_wide(columns: Columns, name: str) -> None:
+    if len(columns) > MOST_COLUMNS:
+        remedy = "Put keys that vary from row to row inside one field."
+        raise InputRefused(f"{name}: there are more than {MOST_COLUMNS:,} columns. {remedy}")
+
+
+def _refuse_broken(row_group: RowGroup, place: Callable[[int], str]) -> None:
+    if row_group.broken:
+        first = min(row_group.broken)
+        raise InputRefused(row_group.broken[first].refusal(place(row_group.lines[first])))
+
+
+def _with_failures(row_group: RowGroup, place: Callable[[int], str]) -> RowGroup:
+    """Makes a failed row of each broken record."""
+    failures = {index: broken.failure(place(row_group.lines[index])) for index, broken in row_group.broken.items()}
+    return replace(row_group, failures=failures)
 
 
 def _short_name(source: Source) -> str:

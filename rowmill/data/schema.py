@@ -1,7 +1,7 @@
 """One Arrow type for each column, from every value in it. A column that no plain type holds exactly is JSON."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -15,7 +15,8 @@ JSON = pa.json_()
 _EXACT_IN_A_FLOAT = 2**53
 # Past these, objects are maps or trees rather than records, and Parquet readers do badly on them as structs.
 _MOST_FIELDS = 256
-_DEEPEST_TYPE = 16
+DEEPEST_TYPE = 16
+_MOST_DECIMAL_DIGITS = 38
 _SCALARS = {str: pa.string(), bool: pa.bool_(), float: pa.float64()}
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())
 
@@ -101,7 +102,7 @@ class _Column:
             if low < -(2**63) or high >= 2**63:
                 raise _NoCommonType
             return pa.float64() if float in kinds else pa.int64()
-        if len(kinds) > 1 or depth > _DEEPEST_TYPE:
+        if len(kinds) > 1 or depth > DEEPEST_TYPE:
             raise _NoCommonType
         if kinds == {list}:
             return pa.list_(self._infer(list(chain.from_iterable(filter(None, values))), surrogates, depth + 1))
@@ -139,6 +140,11 @@ class _Column:
                 return pa.float64()
             if pa.uint64() not in (one, other):
                 return pa.int64()
+        if types.is_decimal128(one) and types.is_decimal128(other):
+            scale = max(one.scale, other.scale)
+            precision = scale + max(one.precision - one.scale, other.precision - other.scale)
+            if precision <= _MOST_DECIMAL_DIGITS:
+                return pa.decimal128(precision, scale)
         raise _NoCommonType
 
 
@@ -153,6 +159,23 @@ def leaves(kind: pa.DataType) -> list[pa.DataType]:
     if isinstance(kind, pa.BaseExtensionType) and kind != JSON:
         return leaves(kind.storage_type)
     return [leaf for index in range(kind.num_fields) for leaf in leaves(kind.field(index).type)] or [kind]
+
+
+def with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The same lists, structs and maps, with `change` applied to each other type in them."""
+
+    def changed(field: pa.Field) -> pa.Field:
+        return field.with_type(with_leaves(field.type, change))
+
+    if pa.types.is_struct(kind):
+        return pa.struct([changed(field) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(changed(kind.key_field), changed(kind.item_field), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(changed(kind.value_field))
+    if is_list(kind):
+        return pa.list_(changed(kind.value_field), getattr(kind, "list_size", -1))
+    return change(kind)
 
 
 def _has_empty_struct(kind: pa.DataType) -> bool:

@@ -1,0 +1,127 @@
+"""pandas DataFrames."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from rowmill.data.memory.base import Original, Reading, column_name, imported, is_instance
+from rowmill.data.memory.python_columns import Column, row_group
+from rowmill.data.memory.table_columns import (
+    added_names,
+    arrow_columns,
+    callers_objects,
+    changed_names,
+    python_columns,
+)
+from rowmill.data.names import match_column
+from rowmill.data.readers.base import BATCH_ROWS, RowGroup, refuse_repeated
+from rowmill.data.schema import JSON, is_list
+from rowmill.data.table import Table
+from rowmill.errors import InputRefused
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class OriginalFrame(Original):
+    def __init__(self, frame: "pd.DataFrame") -> None:
+        self.frame = _copy(frame)
+
+    def objects(self, rows: int) -> dict[str, list[Any]]:
+        columns = self.frame.iloc[:rows].items()
+        return {column_name(label): series.tolist() for label, series in columns if series.dtype == object}
+
+
+def read(frame: "pd.DataFrame", reading: Reading) -> Iterator[RowGroup]:
+    if frame.columns.nlevels > 1:
+        remedy = 'Flatten them, as in frame.columns = ["_".join(map(str, levels)) for levels in frame.columns].'
+        raise InputRefused(f"{reading.name}: its column names are a MultiIndex. {remedy}")
+    names = [column_name(label) for label in frame.columns]
+    refuse_repeated(names, reading.name)
+    levels = [column_name(name) for name in frame.index.names if name is not None]
+    for column in reading.columns:
+        if match_column(column, levels) and not match_column(column, names):
+            raise InputRefused(f"{reading.name}: {column} is in its index, not a column. Pass frame.reset_index().")
+    frame = frame.iloc[: reading.limit]
+    for start in range(0, len(frame), BATCH_ROWS):
+        rows = frame.iloc[start : start + BATCH_ROWS]
+        columns = {column_name(label): _column(series) for label, series in rows.items()}
+        yield row_group(columns, range(start, start + len(rows)), reading)
+
+
+def _column(series: "pd.Series") -> Column:
+    """As Arrow where its dtype has an Arrow type of the same meaning, and otherwise as Python values."""
+    distinct = series
+    if is_instance(series.dtype, "pandas", "CategoricalDtype"):
+        if len(series.cat.categories) > BATCH_ROWS:
+            series = series.cat.remove_unused_categories()
+        distinct = series.cat.categories
+    has_objects = distinct.dtype == object and getattr(distinct, "inferred_type", None) != "string"
+    # Arrow would show January 2020 as 600.
+    if not has_objects and not is_instance(distinct.dtype, "pandas", "PeriodDtype", "IntervalDtype"):
+        with suppress(pa.ArrowException, TypeError, ValueError):
+            return pa.array(series, from_pandas=True)
+    return series.tolist()
+
+
+def to_pandas(table: Table, original: Original) -> "pd.DataFrame":
+    """The rows as a DataFrame. A caller's frame keeps its index, labels, dtypes and objects."""
+    pandas = imported("pandas", "to_pandas()")
+    if not isinstance(original, OriginalFrame):
+        return pandas.DataFrame(_series(table, table.schema.names, original), index=pandas.RangeIndex(table.rows))
+    frame = _copy(original.frame.iloc[: table.rows])
+    changed = {name: one.set_axis(frame.index) for name, one in _series(table, changed_names(table), None).items()}
+    if table.parent:
+        return pandas.DataFrame(changed, index=frame.index)
+    positions = {column_name(label): position for position, label in enumerate(frame.columns)}
+    for name, series in changed.items():
+        if name in positions:
+            frame.isetitem(positions[name], series)
+        else:
+            frame.insert(len(frame.columns), name, series)
+    return frame
+
+
+def _series(table: Table, names: list[str], original: Original | None) -> dict[str, "pd.Series"]:
+    """These columns of the table, in this order."""
+    import pandas as pd
+
+    schema, added = table.schema, added_names(table)
+    objects = callers_objects(table, original) if original else {}
+    nested = [name for name in names if name not in objects and _needs_python_values(schema.field(name).type)]
+    objects |= python_columns(table, nested)
+    typed = arrow_columns(table, [name for name in names if name not in objects])
+    series = {}
+    for name in names:
+        if name in objects:
+            series[name] = pd.Series(objects[name], dtype=object)
+        elif name in added or typed[name].null_count:
+            # An added column has one dtype, whether or not a row failed.
+            series[name] = typed[name].to_pandas(types_mapper=_nullable_dtype)
+        else:
+            series[name] = typed[name].to_pandas().copy()  # Arrow's own buffer is read-only.
+    return series
+
+
+def _needs_python_values(kind: pa.DataType) -> bool:
+    """Arrow makes numpy arrays of lists, which suits only vectors, and floats of the integers in a struct."""
+    is_vector = is_list(kind) and pa.types.is_floating(kind.value_type)
+    is_nested = pa.types.is_nested(getattr(kind, "storage_type", kind))
+    return kind == JSON or kind == pa.time64("ns") or (is_nested and not is_vector)
+
+
+def _nullable_dtype(kind: pa.DataType) -> Any:
+    import pandas as pd
+
+    if pa.types.is_integer(kind):
+        return pd.api.types.pandas_dtype(f"{'UInt' if pa.types.is_unsigned_integer(kind) else 'Int'}{kind.bit_width}")
+    return pd.BooleanDtype() if pa.types.is_boolean(kind) else None
+
+
+def _copy(frame: "pd.DataFrame") -> "pd.DataFrame":
+    import pandas as pd
+
+    # From version 3, pandas copies a shared column when either side writes to it.
+    return frame.copy(deep=pd.__version__.startswith("2."))
