@@ -14,13 +14,13 @@ def to_python(cells: pa.ChunkedArray) -> list[Any]:
     """JSON cells are decoded and maps become dicts. A time that Python cannot hold becomes text."""
     kind = cells.type
     if kind in _PLAIN or (not cells.null_count and (pa.types.is_integer(kind) or kind == pa.float64())):
-        return cells.to_numpy().tolist()
+        return cells.to_numpy().tolist()  # Much faster than to_pylist.
     inner = leaves(kind)
     if pa.time64("ns") in inner:
         cells = cells.cast(_times_as_text(kind))
     try:
         values = cells.to_pylist(maps_as_pydicts="strict") if "map<" in str(kind) else cells.to_pylist()
-    except (KeyError, TypeError):
+    except (KeyError, TypeError):  # A map whose keys repeat or cannot be a dict's stays a list of pairs.
         values = cells.to_pylist()
     except (OverflowError, ValueError):
         return [_one_by_one(cells.slice(index, 1)) for index in range(len(cells))]
@@ -35,7 +35,7 @@ def to_arrow(values: list[Any], kind: pa.DataType) -> pa.Array:
 
 
 def conform(cells: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
-    """The same values under the type that their column has across all files."""
+    """The same values under the type that their column has across all partitions."""
     if cells.type == kind:
         return cells
     if pa.types.is_null(cells.type):

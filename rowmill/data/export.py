@@ -39,13 +39,13 @@ def export(table: Table, folder: Path, format: str, options: OutputOptions, *, p
     write, schema = WRITERS[format], table.schema
     if not parts or not table.rows:
         path = folder / f"{'part-00000' if parts else 'output'}.{format}"
-        return Exported((str(path),), write(table.partitions(), schema, path, options))
+        neutralised = write(table.partitions(), schema, path, options)
+        return Exported((str(path),), neutralised)
     # Names of one length sort in input order.
     digits = max(5, len(str((table.rows - 1) // options.part_rows)))
     files, neutralised = [], 0
-    for number, partitions in groupby(
-        _cut(table, options.part_rows), lambda partition: partition.start // options.part_rows
-    ):
+    pieces = _cut(table, options.part_rows)
+    for number, partitions in groupby(pieces, lambda piece: piece.start // options.part_rows):
         path = folder / f"part-{number:0{digits}}.{format}"
         neutralised += write(partitions, schema, path, options)
         files.append(str(path))
@@ -55,7 +55,8 @@ def export(table: Table, folder: Path, format: str, options: OutputOptions, *, p
 def _cut(table: Table, part_rows: int) -> Iterator[Partition]:
     """The partitions, cut again wherever a part ends."""
     for partition in table.partitions():
-        ends = range(part_rows - partition.start % part_rows, len(partition), part_rows)
+        first_end = part_rows - partition.start % part_rows
+        ends = range(first_end, len(partition), part_rows)
         if not ends:
             yield partition
             continue

@@ -63,6 +63,8 @@ class _NoCommonType(Exception):
 
 
 class _Column:
+    """The narrowest type that holds all the values seen so far."""
+
     def __init__(self) -> None:
         self.type = pa.null()
         self.has_wide_integer = False
@@ -95,25 +97,29 @@ class _Column:
         if not kinds:
             return pa.null()
         if int in kinds and kinds <= {int, float}:
-            integers = [value for value in values if type(value) is int] if float in kinds else [*filter(None, values)]
-            low, high = min(integers, default=0), max(integers, default=0)
-            self.has_wide_integer |= max(-low, high) > _EXACT_IN_A_FLOAT
-            self.has_integer_as_float |= float in kinds
-            if low < -(2**63) or high >= 2**63:
-                raise _NoCommonType
-            return pa.float64() if float in kinds else pa.int64()
+            return self._infer_number(values, has_floats=float in kinds)
         if len(kinds) > 1 or depth > DEEPEST_TYPE:
             raise _NoCommonType
         if kinds == {list}:
-            return pa.list_(self._infer(list(chain.from_iterable(filter(None, values))), surrogates, depth + 1))
+            items = list(chain.from_iterable(filter(None, values)))
+            return pa.list_(self._infer(items, surrogates, depth + 1))
         if kinds == {dict}:
             fields = _by_key(list(filter(None, values)))
             if len(fields) > _MOST_FIELDS:
                 raise _NoCommonType
             return pa.struct({key: self._infer(inner, surrogates, depth + 1) for key, inner in fields.items()})
         if surrogates and kinds == {str}:
-            "".join(filter(None, values)).encode()
+            "".join(filter(None, values)).encode()  # Raises UnicodeEncodeError for a lone surrogate.
         return _SCALARS[kinds.pop()]
+
+    def _infer_number(self, values: list[Any], *, has_floats: bool) -> pa.DataType:
+        integers = [value for value in values if type(value) is int]
+        low, high = min(integers), max(integers)
+        self.has_wide_integer |= max(-low, high) > _EXACT_IN_A_FLOAT
+        self.has_integer_as_float |= has_floats
+        if low < -(2**63) or high >= 2**63:
+            raise _NoCommonType
+        return pa.float64() if has_floats else pa.int64()
 
     def _common(self, one: pa.DataType, other: pa.DataType) -> pa.DataType:
         types = pa.types
@@ -184,8 +190,10 @@ def _has_empty_struct(kind: pa.DataType) -> bool:
 
 
 def _by_key(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Each key's values. Where a record lacks a key, there may or may not be a None for it."""
     keys = dict.fromkeys(chain.from_iterable(records))
-    if len(keys) * len(records) <= 4 * sum(map(len, records)):
+    is_dense = len(keys) * len(records) <= 4 * sum(map(len, records))
+    if is_dense:
         return {key: list(map(dict.get, records, repeat(key))) for key in keys}
     sparse: dict[str, list[Any]] = defaultdict(list)
     for record in records:

@@ -26,12 +26,15 @@ def write(
         def write_rows(columns: list[pa.Array]) -> None:
             nonlocal neutralised
             if options.neutralise_formulas:
-                columns, counts = map(list, zip(*map(_neutralised, columns), strict=True))
-                neutralised += sum(counts)
+                for index, cells in enumerate(columns):
+                    columns[index], count = _neutralised(cells)
+                    neutralised += count
             # Spreadsheets split on any of these, whatever the extension says.
             special = '[",;\t\r\n]' if len(columns) > 1 else r'[",;|\t\r\n]|^\s*$'
             rows = pc.binary_join_element_wise(*(_quoted(cells, special) for cells in columns), delimiter)
-            file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), "\r\n")[0].as_buffer())
+            as_one_list = pa.ListArray.from_arrays([0, len(rows)], rows)
+            [text] = pc.binary_join(as_one_list, "\r\n")
+            file.write(text.as_buffer())
             file.write(b"\r\n")
 
         if schema.names:
@@ -71,4 +74,5 @@ def _quoted(cells: pa.Array, special: str) -> pa.Array:
     needed = pc.match_substring_regex(cells, special)
     if not needed.true_count:
         return cells
-    return pc.if_else(needed, pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', '""'), '"', ""), cells)
+    escaped = pc.replace_substring(cells, '"', '""')
+    return pc.if_else(needed, pc.binary_join_element_wise('"', escaped, '"', ""), cells)

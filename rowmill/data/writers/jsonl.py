@@ -1,3 +1,5 @@
+"""JSON Lines. A row that came as JSON is written as it came, with the added columns after its own."""
+
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -34,7 +36,12 @@ def _lines(partition: Partition) -> list[bytes]:
     if not partition.added:
         return [partition.written, b"\n"]
     pairs = zip(partition.written.split(b"\n"), _objects(partition, partition.added), strict=True)
-    return [added if row == b"{}" else b"%b,%b" % (row[:-1], added[1:]) for row, added in pairs]
+    return [_merged(row, added) for row, added in pairs]
+
+
+def _merged(row: bytes, added: bytes) -> bytes:
+    """One JSON object with the members of both."""
+    return added if row == b"{}" else b"%b,%b" % (row[:-1], added[1:])
 
 
 def _objects(partition: Partition, names: Iterable[str]) -> list[bytes]:
@@ -64,6 +71,7 @@ def _values(cells: pa.ChunkedArray) -> list[Any]:
 
 
 def _spliced(text: str | None) -> orjson.Fragment | None:
+    """A JSON cell's own text, on one line. Text that is not JSON becomes a string."""
     if text is None:
         return None
     try:

@@ -1,3 +1,5 @@
+"""Parquet. A column of a type that Parquet lacks is written as JSON."""
+
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
