@@ -3,6 +3,7 @@ import datetime as dt
 import decimal
 import json
 
+import great_expectations as gx
 import pyarrow as pa
 import pytest
 from great_expectations.expectations import ExpectColumnValuesToBeUnique, ExpectTableRowCountToEqual
@@ -10,6 +11,7 @@ from great_expectations.expectations.row_conditions import Column
 
 REVIEWS = "id,stars,text\n1,5,Good\n2,9,Bad\n2,3,\n4,0,Fine\n"
 TYPED = {"input_schema": {"stars": "int"}}
+needs_1_25 = pytest.mark.skipif(gx.__version__.startswith("1.24."), reason="new in Great Expectations 1.25")
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +111,7 @@ def test_an_empty_csv_cell_breaks_both_not_null_and_a_least_length(bench):
     assert bench.one([{"text": ""}], "column_values_to_not_be_null", column="text").passed
 
 
+@needs_1_25
 def test_order_in_text_is_explained(bench):
     assert "10 comes before 9" in bench.one("id\n9\n10\n", "column_values_to_be_increasing", column="id").detail
 
@@ -304,6 +307,7 @@ def test_a_condition_may_name_any_column_and_is_shown_as_a_query(bench, conditio
     assert verdict.results[0].detail.endswith(f" where {query}; saw {count}.")
 
 
+@needs_1_25
 def test_a_condition_that_compares_two_columns_leaves_out_rows_with_a_null(bench):
     condition = Column("a") != Column("b")
     verdict, _ = bench.input(
