@@ -32,7 +32,7 @@ _SAMPLE_LINES = 50
 
 # UTF-8 that text in a code page does not form by chance. Outside Latin scripts, that takes several characters.
 _UTF8_AMONG_LATIN = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xf0][\x80-\xbf]{2}")
-_UTF8_AMONG_OTHER_SCRIPTS = re.compile(rb"(?:[\xc2-\xf0][\x80-\xbf]{1,3} ?){6}")
+_UTF8_AMONG_OTHER_SCRIPTS = re.compile(rb"[\x80-\xbf](?: ?[\xc2-\xf0][\x80-\xbf]{1,3}){5}")
 
 
 def encoding_at_start(source: Source) -> str | None:
