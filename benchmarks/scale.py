@@ -22,11 +22,9 @@ import psutil
 from instant_server import MODEL, InstantServer, instant_server
 
 from rowmill import Job
-from rowmill import data as datasets
-from rowmill._util.scratch import scratch_folder
-from rowmill.pipeline.run import Run
-from rowmill.plan import make_plan
-from rowmill.types import Answer
+from rowmill.pipeline import stages
+from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.store import Answer
 
 LABEL = re.compile(rb"row-\d+")
 STAGES = ("ingest", "plan", "merge", "publish")
@@ -47,15 +45,14 @@ def write_input(path: Path, rows: int) -> Path:
 
 
 def fill_store(job: Job) -> None:
-    with scratch_folder(None) as scratch:
-        run = Run.prepare(job, scratch)
-        plan = make_plan(run, datasets.ingest(job, run.folder("input")))
-        for chunk in (plan.probe, *plan.chunks):
+    with open_run(job, RunOptions()) as run:
+        plan = stages.plan(stages.ingest(run.input, [], None, run.scratch), run.step)
+        for chunk in (plan.canary, *plan.chunks):
             answered = [
                 (request, Answer(b'["%b"]' % LABEL.search(request.body)[0], "stop", 50, 4))
-                for request in chunk.requests(run)
+                for request in chunk.requests()
             ]
-            run.cache.add(answered, plan.max_tokens)
+            run.step.assignment.cache.add(answered, plan.max_tokens)
 
 
 def measure(source: Path, rows: int, server: InstantServer, stored: bool, folder: Path) -> harness.Sample:

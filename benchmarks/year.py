@@ -6,28 +6,17 @@ The stages run in this process, without Prefect. Each figure is the median of th
 import random
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import harness
 from instant_server import MODEL, instant_server
 
-from rowmill import Job
-from support import stages
+import rowmill
 
 
 def main() -> None:
     harness.print_setting()
     chance, rows, seconds, files = random.Random(0), [f"row-{number}" for number in range(2000)], [], []
-    make_plan = stages.make_plan
-
-    def timed(*arguments):
-        began = time.monotonic()
-        plan = make_plan(*arguments)
-        seconds.append(time.monotonic() - began)
-        return plan
-
-    stages.make_plan = timed
     with tempfile.TemporaryDirectory() as folder, instant_server() as server:
         source = Path(folder, "in.jsonl")
         for night in range(1, 366):
@@ -35,7 +24,10 @@ def main() -> None:
                 rows[position] = f"row-{night}00{edit} edited"
             rows += [f"row-{night}00{number} added" for number in range(10)]
             harness.write_lines(source, ({"input": text} for text in rows))
-            stages.run_stages(Job(input=source, url=server.url, model=MODEL))
+            result = rowmill.run(
+                input=source, output=Path(folder, "out.jsonl"), url=server.url, model=MODEL, progress=False
+            )
+            seconds.append(result.manifest["timings"]["plan"])
             files.append(sum(path.is_file() for path in Path(folder, ".rowmill").rglob("*")))
             if night in (10, 365):
                 plan = 1000 * statistics.median(seconds[-10:])

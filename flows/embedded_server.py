@@ -17,8 +17,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rowmill._util.child import Child, private_folder
-from rowmill._util.telemetry import prefect_defaults
 from rowmill.errors import RowmillError
+from rowmill.flows import PREFECT_DEFAULTS
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,6 @@ _CATCH_UP_SECONDS = 10
 @contextmanager
 def prefect_api() -> Iterator[Callable[[], None]]:
     """Yields a function that returns once a server is ready. Do slow imports before calling it."""
-    os.environ.update(prefect_defaults())
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     settings = get_current_settings()
@@ -37,7 +36,7 @@ def prefect_api() -> Iterator[Callable[[], None]]:
         return
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
         port, descriptor = listener.getsockname()[1], listener.fileno()
-        env = os.environ | settings.to_environment_variables(exclude_unset=True)
+        env = PREFECT_DEFAULTS | os.environ | settings.to_environment_variables(exclude_unset=True)
         env |= {"PREFECT_UI_ENABLED": "0", "PREFECT__SERVER_EPHEMERAL": "1", "PREFECT__SERVER_FINAL": "1"}
         command = [sys.executable, "-P", "-m", __name__, str(descriptor), str(settings.home)]
         server = Child(command, env, private_folder(), [descriptor])

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import GetJsonSchemaHandler
 
-from rowmill.job import Job
+from rowmill.job.job import Job
 
 
 class _WithPlainBoxes:

@@ -8,19 +8,20 @@ from rowmill import tasks
 from rowmill.flows.approval import require_ui, wait_for_approval
 from rowmill.flows.form import JobForm
 from rowmill.flows.running import running
-from rowmill.job import Job
+from rowmill.job.job import Job
+from rowmill.pipeline.run import RunOptions
 from rowmill.report.summary import summary
 
 
-def _stages(job: Job, **options: Any) -> dict[str, Any]:
-    with running(job, **options) as run:
-        snapshot = tasks.ingest(run)
-        snapshot = tasks.check_input(run, snapshot)
-        plan = tasks.plan(run, snapshot)
-        tasks.infer(run, plan)
-        merged = tasks.merge(run, snapshot, plan)
-        tasks.check_output(run, merged)
-        manifest = tasks.publish(run, plan.digest, merged)
+def _stages(job: Job, options: RunOptions, day: datetime.date | None) -> dict[str, Any]:
+    with running(job, options, day) as run:
+        table = tasks.ingest(run.input, run.step.wanted_columns, run.limit, run.scratch)
+        table = tasks.check_input(table, run.input.name, run.step, run.checks, run.destination.settings)
+        plan = tasks.plan(table, run.step)
+        tasks.infer(plan, run.step)
+        output = tasks.merge(table, plan, run.step, run.destination)
+        tasks.check_output(output, run.checks, run.destination, run.recorder)
+        manifest = tasks.publish(output, plan, run.destination, run.recorder)
         get_run_logger().info("%s", summary(manifest))
         return manifest
 
@@ -46,5 +47,5 @@ def infer_dataset(
     """
     if approve_after:
         require_ui()
-        wait_for_approval(_stages(job, limit=approve_after, fresh=fresh, retry_invalid=retry_invalid, day=date))
-    return _stages(job, limit=limit, fresh=fresh, retry_invalid=retry_invalid, day=date)
+        wait_for_approval(_stages(job, RunOptions(approve_after, fresh, retry_invalid), date))
+    return _stages(job, RunOptions(limit, fresh, retry_invalid), date)

@@ -17,7 +17,7 @@ _START_SECONDS = 300
 
 @contextmanager
 def local_server(port: int) -> Iterator[Child]:
-    """Sets PREFECT_API_URL, for this process's children and for a Prefect that it has not imported yet."""
+    """Sets PREFECT_API_URL, for this process's children."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:

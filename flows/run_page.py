@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextvars import copy_context
 from hashlib import sha256
+from typing import Self
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -15,9 +16,14 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 
+from rowmill._util.humanize import count
 from rowmill._util.secrets import redact
 from rowmill.executors import Progress
-from rowmill.pipeline.run import Run
+from rowmill.flows.verdicts import announce
+from rowmill.output.destination import Destination
+from rowmill.pipeline.events import Event, RunEnded
+from rowmill.pipeline.reporting import seconds_to_wait
+from rowmill.report.markdown import to_markdown
 
 log = logging.getLogger(__name__)
 
@@ -27,48 +33,65 @@ _LOG_SECONDS = 30
 
 
 class RunPage:
-    def __init__(self, context: FlowRunContext, run: Run) -> None:
-        assert context.flow_run is not None
+    """Leaving it waits a little for what has not been sent."""
+
+    def __init__(self, context: FlowRunContext, destination: Destination) -> None:
+        assert context.flow_run is not None and destination.targets is not None
         self._client, self._flow_run = get_client(sync_client=True), context.flow_run
-        self.key = _key(run)
+        self._targets = destination.targets
+        self._key = _key(destination)
         self._waiting: queue.SimpleQueue[tuple[str, Callable[[], object]] | None] = queue.SimpleQueue()
         self._bar: UUID | None = None
         self._next_progress = self._logged_at = 0.0
         self._thread = threading.Thread(target=copy_context().run, args=(self._work,), name="rowmill-page", daemon=True)
+
+    def __enter__(self) -> Self:
         self._thread.start()
+        return self
 
-    def later(self, what: str, send: Callable[[], object]) -> None:
-        self._waiting.put((what, send))
-
-    def close(self, seconds: float) -> None:
-        """Waits this long at most for what has not been sent."""
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._waiting.put(None)
-        self._thread.join(seconds)
+        self._thread.join(seconds := seconds_to_wait(error))
         if self._thread.is_alive():
-            log.warning("Gave up waiting for the report and the run's summary after %g s.", seconds)
+            log.warning("Gave up waiting for the run's summary after %g s.", seconds)
 
     def rename(self, name: str) -> None:
         self._flow_run.name = name
-        self.later("The run's name", lambda: self._client.set_flow_run_name(self._flow_run.id, name))
+        self._later("The run's name", lambda: self._client.set_flow_run_name(self._flow_run.id, name))
 
-    def show(self, progress: Progress) -> None:
+    def show(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._show_progress(event)
+        elif isinstance(event, RunEnded):
+            self._later("The run's event", lambda: announce(event, self._targets, self._key))
+            self._later("The run's summary", lambda: self._add_summary(event))
+
+    def _later(self, what: str, send: Callable[[], object]) -> None:
+        self._waiting.put((what, send))
+
+    def _show_progress(self, progress: Progress) -> None:
         if not progress.total or (time.monotonic() < self._next_progress and not progress.finished):
             return
         self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         if progress.finished or self._waiting.empty():
             words = "Starting the engine" if progress.started is None else progress.describe()
             percent = round(100 * progress.done / progress.total, 1)
-            self.later("The progress bar", lambda: self._draw(percent, words))
+            self._later("The progress bar", lambda: self._draw(percent, words))
         # The log is what the UI keeps up to date without a reload. Its lines thin out as the hours go by.
         elapsed = time.monotonic() - (progress.started or time.monotonic())
         if elapsed - self._logged_at >= max(_LOG_SECONDS, min(elapsed / 10, 600)):
             self._logged_at = elapsed
             get_run_logger().info("%s", progress.describe())
 
-    def add_summary(self, description: str, markdown: str) -> None:
-        """Blocks. An output's summaries share a key, so the UI lists them as its history."""
+    def _add_summary(self, ended: RunEnded) -> None:
+        """An output's summaries share a key, so the UI lists them as its history."""
+        report, rows = ended.report, ended.report.manifest.get("rows")
         artifact = ArtifactCreate(
-            type="markdown", key=self.key, description=description, data=markdown, flow_run_id=self._flow_run.id
+            type="markdown",
+            key=self._key,
+            description=f"{report.headline}: {count(rows['total'], 'row')}" if rows else report.headline,
+            data=to_markdown(report, ended.report_url),
+            flow_run_id=self._flow_run.id,
         )
         self._client.create_artifact(artifact)
 
@@ -92,8 +115,8 @@ class RunPage:
                 warned.add(what)
 
 
-def _key(run: Run) -> str:
+def _key(destination: Destination) -> str:
     """The same for all dates of an output. Prefect allows only lower-case letters, digits and dashes."""
-    words = re.findall("[a-z0-9]+", run.lineage.rpartition("/")[2].lower()[:40])
-    digest = sha256(f"{run.targets.store.url} {run.lineage}".encode(errors="replace")).hexdigest()
+    words = re.findall("[a-z0-9]+", destination.lineage.rpartition("/")[2].lower()[:40])
+    digest = sha256(f"{destination.store.root.url} {destination.lineage}".encode(errors="replace")).hexdigest()
     return "-".join([*words, digest[:6]])

@@ -35,6 +35,10 @@ class StorageError(RowmillError):
     """A file system kept failing."""
 
 
+class ScratchError(StorageError):
+    """A stage could not read or write its working files."""
+
+
 class EngineDown(RowmillError):
     """Nothing can work: stop, keep what is stored and blame no row."""
 

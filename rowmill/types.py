@@ -1,7 +1,12 @@
-"""What passes between a mode, an engine and the store."""
+"""What passes between a mode, an engine and an executor."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rowmill._util import jsontext
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Failure(NamedTuple):
@@ -16,21 +21,48 @@ class Failure(NamedTuple):
     def __str__(self) -> str:
         return f"{self.kind}: {self.detail}"
 
+    def to_json(self) -> str:
+        """For scratch files."""
+        return jsontext.dumps(list(self)).decode(errors="replace")
+
+    @classmethod
+    def from_json(cls, text: str) -> "Failure":
+        return cls(*jsontext.loads(text))
+
 
 INVALID_INPUT = "invalid input"
+TOO_LONG = "too long"
 EMPTY = Failure("empty", "the row has nothing to ask")
 """Such a row has no answer, but does not count as failed."""
 
 
+class ChatPrompt(NamedTuple):
+    messages: list[dict[str, Any]]
+    """In OpenAI's form."""
+
+
+class TextPrompt(NamedTuple):
+    text: str
+
+
+class TokenPrompt(NamedTuple):
+    tokens: list[int]
+
+
+Prompt = ChatPrompt | TextPrompt | TokenPrompt
+
+
 class Request(NamedTuple):
-    """One distinct thing to ask. Settings that are the same for every row stay in the job.
+    """One distinct thing to ask. What is the same for every row is in `RequestSettings`.
 
-    `body` is compact JSON whose shape depends on the mode:
+    `body` is compact JSON, and is what the key is made from. Its shape depends on the mode:
 
-    - generate: `{"messages": [...]}` in OpenAI's form, or `{"prompt": text or token ids}`
+    - generate: `{"messages": [...]}`, or `{"prompt": text or token ids}`
     - classify and embed: `{"text": text}`
     - predict: the Open Inference Protocol's request for this one row
     - raw: the user's body
+
+    Engines take the first two through `prompt`.
     """
 
     key: bytes
@@ -44,22 +76,71 @@ class Request(NamedTuple):
     round: int = 0
     """How often `--retry-invalid` has asked again."""
 
+    def prompt(self) -> Prompt:
+        """Decoded on each call: thousands of requests wait at once, and as objects they take many times the memory."""
+        fields = jsontext.loads(self.body)
+        if "messages" in fields:
+            return ChatPrompt(fields["messages"])
+        content = fields["text"] if "text" in fields else fields["prompt"]
+        return TextPrompt(content) if isinstance(content, str) else TokenPrompt(content)
 
-class Answer(NamedTuple):
-    """What the store keeps for a key. `payload` depends on the mode, and is the same on every engine:
 
-    - generate: a JSON array of `n` texts
-    - classify: JSON, `{"label": text, "logits": [...], "probabilities": [...]}`
-    - embed: little-endian float32 values
-    - predict: JSON, `{output name: this row's value, ...}`
-    - raw: the server's JSON reply
-    """
+class ToolCall(NamedTuple):
+    id: str | None
+    name: str
+    arguments: str
+    """JSON text, as the model wrote it."""
 
-    payload: bytes
+
+class TokenLogprob(NamedTuple):
+    token: str
+    logprob: float | None
+
+
+class Sample(NamedTuple):
+    """One generated text. The store keeps its text, and one finish reason for the whole reply."""
+
+    text: str
+    finish_reason: str | None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+
+
+class Classification(NamedTuple):
+    label: str
+    logits: "np.ndarray"
+    probabilities: "np.ndarray | None"
+
+
+class Embedding(NamedTuple):
+    vector: "np.ndarray"
+    """Little-endian float32."""
+
+
+class JsonOutput(NamedTuple):
+    """A raw request's reply as the server wrote it, or one row's tensors by name."""
+
+    json: bytes
     finish_reason: str | None = None
-    """`length` when any of the texts was cut off."""
+
+
+class Reply(NamedTuple):
+    """What an engine gives for a request."""
+
+    output: list[Sample] | Classification | Embedding | JsonOutput
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+
+    @property
+    def finish_reason(self) -> str | None:
+        """Of several samples, that of the first that did not end by itself."""
+        if isinstance(self.output, list):
+            for sample in self.output:
+                if sample.finish_reason != "stop":
+                    return sample.finish_reason
+            return "stop"
+        return self.output.finish_reason if isinstance(self.output, JsonOutput) else None
 
 
 @dataclass(frozen=True)

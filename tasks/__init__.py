@@ -1,7 +1,6 @@
-"""One thin Prefect task for each stage. They take and return small references, never rows."""
+"""A Prefect task around each stage and each chunk. They take and return small references, never rows."""
 
-from rowmill.tasks.asking import infer
-from rowmill.tasks.finishing import check_output, merge, publish
-from rowmill.tasks.preparing import check_input, ingest, plan
+from rowmill.tasks.chunks import infer
+from rowmill.tasks.stages import check_input, check_output, ingest, merge, plan, publish
 
 __all__ = ["check_input", "check_output", "infer", "ingest", "merge", "plan", "publish"]

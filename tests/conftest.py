@@ -13,6 +13,7 @@ HOME = tempfile.mkdtemp(prefix="rowmill-tests-")
 # Threads that spin while they wait make a model many times slower on a machine that also runs servers.
 os.environ.update(SETTINGS, PREFECT_HOME=HOME, OMP_WAIT_POLICY="PASSIVE")
 
+import rowmill  # noqa: E402
 from rowmill import Job  # noqa: E402
 from support import vllm  # noqa: E402
 from support.processes import prefect_server  # noqa: E402
@@ -69,10 +70,10 @@ def quick_retries(monkeypatch):
 
 
 class Bench:
-    """A small job in a folder, against the fake server. Calling it runs the flow and returns the manifest."""
+    """A small job in a folder, against the fake server. Calling it runs the job and returns the manifest."""
 
-    def __init__(self, folder, flow, server):
-        self.folder, self.flow, self.server = folder, flow, server
+    def __init__(self, folder, run_job, server):
+        self.folder, self.run_job, self.server = folder, run_job, server
         self.input, self.output, self.store = folder / "in.jsonl", folder / "out.jsonl", folder / ".rowmill"
         write_rows(self.input, reviews(20))
 
@@ -91,7 +92,7 @@ class Bench:
         if rows is not None:
             write_rows(self.input, rows)
         self.server.forget()
-        return self.flow(self.job(**fields), limit=limit, fresh=fresh, retry_invalid=retry_invalid)
+        return self.run_job(self.job(**fields), limit=limit, fresh=fresh, retry_invalid=retry_invalid)
 
     @property
     def rows(self):
@@ -103,5 +104,18 @@ class Bench:
 
 
 @pytest.fixture
-def run(tmp_path, flow, server):
+def run(tmp_path, server):
+    """Runs the stages directly."""
+    return Bench(tmp_path, lambda job, **options: rowmill.run(job, progress=False, **options).manifest, server)
+
+
+@pytest.fixture
+def run_flow(tmp_path, flow, server):
+    """The same, as a flow on a real Prefect server."""
     return Bench(tmp_path, flow, server)
+
+
+@pytest.fixture(autouse=True)
+def no_warm_engine():
+    yield
+    rowmill.release()

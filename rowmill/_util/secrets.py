@@ -2,7 +2,10 @@
 
 import os
 import re
-from typing import Any
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from rowmill.errors import BadJob
@@ -15,10 +18,51 @@ _OPTION = re.compile(rf"{_SECRET_NAME}|aws_access_key_id|connection_string", re.
 _NOT_SECRET = ("anon", "google_default", "cloud", "cache")
 _REFERENCES = ("env:", "block:")
 
-# Servers and libraries echo credentials in their errors, so every value that was handed out is remembered.
-_seen: set[str] = set()
-blocks: dict[str, str] = {}
-"""Values of Prefect Secret blocks by name. The flow fills it, since this layer is free of Prefect."""
+# Servers and libraries echo credentials in their errors, on any thread, so the values are known to the whole process.
+# They are kept only while a `hiding` block is open.
+_lock = threading.Lock()
+_open_blocks = 0
+_hidden: set[str] = set()
+_prefect_blocks: dict[str, str] = {}
+
+
+@contextmanager
+def hiding(values: Iterable[str] = (), prefect_blocks: Mapping[str, str] | None = None) -> Iterator[None]:
+    """While this lasts, `redact` hides these values and those that `reveal` hands out. Blocks may overlap.
+
+    `prefect_blocks` are the values of Secret blocks by name, which the flow loads, since this layer is free of Prefect.
+    """
+    global _open_blocks
+    with _lock:
+        _open_blocks += 1
+        _prefect_blocks.update(prefect_blocks or {})
+    try:
+        for secret in (*values, *(prefect_blocks or {}).values()):
+            hide(secret.strip())
+        yield
+    except Exception as error:
+        redact_error(error)
+        raise
+    finally:
+        with _lock:
+            _open_blocks -= 1
+            if not _open_blocks:
+                _hidden.clear()
+                _prefect_blocks.clear()
+
+
+def hide(secret: str) -> None:
+    """Adds a value to the open `hiding` blocks."""
+    # Hiding a very short value would garble every message that happens to contain it.
+    if len(secret) >= 6:
+        with _lock:
+            if _open_blocks:
+                _hidden.add(secret)
+
+
+def hidden_values() -> frozenset[str]:
+    """For `redact` in another process, or after the last block has ended."""
+    return frozenset(_hidden)
 
 
 def reveal(value: Any) -> Any:
@@ -28,53 +72,70 @@ def reveal(value: Any) -> Any:
     if not (isinstance(value, str) and value.startswith(_REFERENCES)):
         return value
     source, _, name = value.partition(":")
-    secret = (os.environ if source == "env" else blocks).get(name, "").strip()
+    if source == "block" and name not in _prefect_blocks:
+        raise BadJob(
+            f"The job names the Prefect Secret block {name}, which only a flow run can read. "
+            "Run the job as a flow, or name an environment variable instead."
+        )
+    secret = (os.environ if source == "env" else _prefect_blocks).get(name, "").strip()
     if not secret:
         what = "environment variable" if source == "env" else "Prefect Secret block"
         raise BadJob(f"The job names the {what} {name}, which is not set. Set it, or take it out of the job.")
-    remember(secret)
+    hide(secret)
     return secret
 
 
-def block_names(value: Any) -> set[str]:
-    """The blocks that `reveal` would need for this value."""
+def references(value: Any, source: Literal["env", "block"]) -> set[str]:
+    """The names of the variables, or of the blocks, that `reveal` would need for this value."""
     if isinstance(value, dict):
-        return {name for inner in value.values() for name in block_names(inner)}
-    return {value.removeprefix("block:")} if isinstance(value, str) and value.startswith("block:") else set()
+        return {name for inner in value.values() for name in references(inner, source)}
+    if isinstance(value, str) and value.startswith(f"{source}:"):
+        return {value.removeprefix(f"{source}:")}
+    return set()
 
 
-def remember(secret: str) -> None:
-    # Hiding a very short value would garble every message that happens to contain it.
-    if len(secret) >= 6:
-        _seen.add(secret)
-
-
-def redact(text: str) -> str:
-    """The text without URL credentials or any secret that this process has used."""
-    for secret in sorted(_seen, key=len, reverse=True):
+def redact(text: str, also: frozenset[str] = frozenset()) -> str:
+    """The text without URL credentials or any secret of a run in progress."""
+    for secret in sorted(also | _hidden, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return _QUERY.sub(rf"\1{HIDDEN}", _USERINFO.sub(f"{HIDDEN}@", text))
 
 
-def server_names(urls: list[str]) -> list[str]:
+def redact_error(error: BaseException) -> None:
+    """Its message may be shown or stored after the run, when the secrets are no longer known."""
+    error.args = tuple(redact(part) if type(part) is str else part for part in error.args)
+
+
+def server_names(urls: Iterable[str]) -> list[str]:
     """The URLs as they stand in a key: the same whatever their order and their credentials."""
     bare = (_QUERY.sub(r"\1", _USERINFO.sub("", url)) for url in urls)
     return sorted({url.rstrip("/") for url in bare})
 
 
+def credentials_in(value: Any, name: str = "") -> set[str]:
+    """The secret options and URL credentials that stand in some settings as plain text."""
+    if isinstance(value, dict):
+        return {secret for key, inner in value.items() for secret in credentials_in(inner, str(key))}
+    if isinstance(value, list):
+        return {secret for inner in value for secret in credentials_in(inner, name)}
+    if not isinstance(value, str):
+        return set()
+    if _is_secret_option(name, value):
+        return {value}
+    passwords = [userinfo.rpartition(":")[2] for userinfo in _USERINFO.findall(value)]
+    return {unquote(secret) for secret in (*passwords, *(secret for _, secret in _QUERY.findall(value)))}
+
+
 def redact_settings(value: Any, name: str = "") -> Any:
-    """Settings with their URL credentials and secret options hidden, here and in later messages."""
+    """The settings with those credentials hidden."""
     if isinstance(value, dict):
         return {key: redact_settings(inner, str(key)) for key, inner in value.items()}
     if isinstance(value, list):
         return [redact_settings(inner, name) for inner in value]
     if not isinstance(value, str):
         return value
-    if _OPTION.fullmatch(name) and not value.startswith(_REFERENCES) and value not in _NOT_SECRET:
-        remember(value)
-        return HIDDEN
-    for userinfo in _USERINFO.findall(value):
-        remember(unquote(userinfo.rpartition(":")[2]))
-    for _, secret in _QUERY.findall(value):
-        remember(unquote(secret))
-    return redact(value)
+    return HIDDEN if _is_secret_option(name, value) else redact(value)
+
+
+def _is_secret_option(name: str, value: str) -> bool:
+    return bool(_OPTION.fullmatch(name)) and not value.startswith(_REFERENCES) and value not in _NOT_SECRET

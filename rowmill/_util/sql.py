@@ -24,7 +24,9 @@ def connect(scratch: Path) -> duckdb.DuckDBPyConnection:
         }
     )
     database.execute(f"SET threads = least(current_setting('threads'), {_MOST_THREADS})")
-    database.execute("SET enable_progress_bar = false")
+    # In Jupyter without ipywidgets the bar is off already, and DuckDB refuses even to be told so.
+    if database.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
+        database.execute("SET enable_progress_bar = false")
     return database
 
 

@@ -1,6 +1,7 @@
 """The table of subcommands, and how a failure becomes a message and an exit code."""
 
 import logging
+import os
 import signal
 import sys
 from types import FrameType
@@ -9,21 +10,22 @@ from typing import Any
 import click
 
 from rowmill._util.imports import load
-from rowmill._util.secrets import redact
+from rowmill._util.secrets import hiding, redact
+from rowmill._util.telemetry import usage_reporting_off
 from rowmill.errors import RowmillError
 
 log = logging.getLogger("rowmill.cli.traceback")
 
-# Each is the function of its name in the module of its name. The summaries are here so that help imports none of them.
+# Each command's function, and its summary, which is here so that help imports none of them.
 _COMMANDS = {
-    "run": "Run a job, or go on with it, and publish its output.",
-    "check": "Check a job and its input, and say what a run would ask.",
-    "serve": "Run a job file on a schedule, and from the Prefect UI.",
-    "store": "Show and bound a store of answers.",
-    "tune": "Find the largest batch that fits, and the fastest.",
-    "requests": "Post each JSON line as it is, with batchelor's options.",
-    "infer": "Run a language model over a column, with infer.py's options.",
-    "workload": "Write a test load of token-id requests.",
+    "run": ("run:run", "Run a job, or go on with it, and publish its output."),
+    "check": ("check:check", "Check a job and its input, and say what a run would ask."),
+    "serve": ("serve:serve", "Run a job file on a schedule, and from the Prefect UI."),
+    "store": ("store:store", "Show and bound a store of answers."),
+    "tune": ("tune:tune", "Find the largest batch that fits, and the fastest."),
+    "requests": ("compat.requests:requests", "Post each JSON line as it is, with batchelor's options."),
+    "infer": ("compat.infer:infer", "Run a language model over a column, with infer.py's options."),
+    "workload": ("workload:workload", "Write a test load of token-id requests."),
 }
 
 
@@ -32,17 +34,15 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return (
-            load(f"rowmill.cli.{'compat.' * (cmd_name in ('infer', 'requests'))}{cmd_name}:{cmd_name}")
-            if cmd_name in _COMMANDS
-            else None
-        )
+        return load(f"rowmill.cli.{_COMMANDS[cmd_name][0]}") if cmd_name in _COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(_COMMANDS.items()))
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
+        os.environ.update(usage_reporting_off())
+        ctx.with_resource(hiding())  # A run's secrets stay hidden in what is printed after it.
         stopped: list[int] = []
 
         def stop(number: int, frame: FrameType | None) -> None:

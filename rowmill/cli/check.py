@@ -4,7 +4,7 @@ import click
 
 from rowmill.cli.console import Console, log_options
 from rowmill.cli.jobflags import JobCommand
-from rowmill.job import Job
+from rowmill.job.job import Job
 
 
 @click.command(cls=JobCommand)
@@ -18,6 +18,6 @@ def check(job: Job, limit: int | None, show: int, log_file: str | None, debug: b
     """
     Console(log_file, debug)
     from rowmill.pipeline.preview import preview
+    from rowmill.pipeline.run import RunOptions
 
-    for line in preview(job, limit=limit, show=show):
-        click.echo(line)
+    click.echo(preview(job, RunOptions(limit), show))

@@ -1,23 +1,18 @@
 """What a run shows on standard error: Rowmill's own lines and a progress bar, and none of the libraries' noise."""
 
 import logging
-import sys
-import time
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from rowmill._util.secrets import redact
 from rowmill.errors import BadJob
-
-if TYPE_CHECKING:
-    from rowmill.executors import Progress
+from rowmill.report.terminal import TerminalProgress
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PLAIN_SECONDS = 10
 _DETAILED = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 
@@ -47,8 +42,7 @@ class Console(logging.Handler):
                 raise BadJob(f"--log-file: cannot open {log_file}: {error.strerror}. Name another.") from error
             self._handlers[-1].setFormatter(_Redacting(_DETAILED))
         self._verbose = bool(debug or log_file)
-        self._bar: Any = None
-        self._printed_at = self._printed_done = 0.0
+        self.progress = TerminalProgress()
         self.take_over_logging()
 
     def take_over_logging(self) -> None:
@@ -61,34 +55,4 @@ class Console(logging.Handler):
             warnings.simplefilter("ignore")
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._bar:
-            self._bar.console.print(self.format(record), markup=False, highlight=False, emoji=False, soft_wrap=True)
-        else:
-            click.echo(self.format(record), err=True)
-
-    def show(self, progress: "Progress") -> None:
-        if progress.started is None:
-            return
-        if sys.stderr.isatty():
-            self._draw(progress)
-            return
-        # In a scheduler's log, lines thin out as the hours go by.
-        elapsed = time.monotonic() - progress.started
-        due = elapsed - self._printed_at >= max(_PLAIN_SECONDS, min(elapsed / 20, 300))
-        if due or (progress.finished and progress.done != self._printed_done):
-            self._printed_at, self._printed_done = elapsed, progress.done
-            click.echo(progress.describe(), err=True)
-
-    def _draw(self, progress: "Progress") -> None:
-        if self._bar is None:
-            import rich.console
-            import rich.progress
-
-            columns = (rich.progress.BarColumn(30), rich.progress.TextColumn("{task.description}"))
-            self._bar = rich.progress.Progress(*columns, console=rich.console.Console(stderr=True), auto_refresh=False)
-            self._bar.add_task("", total=progress.total)
-            self._bar.start()
-        self._bar.update(0, completed=progress.done, description=progress.describe(), refresh=True)
-        if progress.finished:
-            self._bar.stop()
-            self._bar = None
+        self.progress.print(self.format(record))

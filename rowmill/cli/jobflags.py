@@ -9,10 +9,12 @@ from typing import Any
 import click
 import yaml
 
+from rowmill._util.secrets import hide
 from rowmill.errors import BadJob, did_you_mean
-from rowmill.job import Job
+from rowmill.job.job import Job
 from rowmill.job.job_file import load_job, parse_yaml
 from rowmill.job.section import Section
+from rowmill.job.split import credentials
 
 
 class JobCommand(click.Command):
@@ -45,6 +47,8 @@ class JobCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         ctx.params["job"] = load_job(ctx.meta["job_file"], ctx.meta["overrides"])
+        for secret in credentials(ctx.params["job"]):
+            hide(secret)
         return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
@@ -71,9 +75,7 @@ def _field_path(flag: str, own: dict[str, Any]) -> str:
     if name in fields or dict in _kinds(name.partition(".")[0]):
         # The keys inside a mapping are the user's own, so their dashes stay.
         return name if name in fields else f"{name.partition('.')[0]}.{flag.partition('.')[2]}"
-    if name == "dtype":
-        return "engine_options.dtype"
-    nested = [path for path in fields if path.endswith(f".{name}")]
+    nested = Job.paths_ending_in(name)
     if len(nested) == 1:
         return nested[0]
     known = [*(f"--{path}" for path in fields), *(f"--{path.rpartition('.')[2]}" for path in fields), *own]

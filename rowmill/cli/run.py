@@ -9,7 +9,7 @@ import click
 
 from rowmill.cli.console import Console, log_options
 from rowmill.cli.jobflags import JobCommand
-from rowmill.job import Job
+from rowmill.job.job import Job
 from rowmill.job.split import check_settings
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 @click.option("--limit", type=click.IntRange(1), help="Try only the first N rows, into <stem>.sample.<ext>.")
 @click.option("--fresh", is_flag=True, help="Ask everything again, and look up the model's newest commit.")
 @click.option("--retry-invalid", is_flag=True, help="Ask again for the answers that break output_schema.")
+@click.option("--no-prefect", is_flag=True, help="Start at once, and leave no flow run in Prefect.")
 @click.option("--json", "as_json", is_flag=True, help="Print the manifest on standard output.")
 @log_options
 def run(job: Job, as_json: bool, log_file: str | None, debug: bool, **options: Any) -> None:
@@ -31,22 +32,38 @@ def run(job: Job, as_json: bool, log_file: str | None, debug: bool, **options: A
         click.echo(json.dumps(manifest, indent=1))
 
 
-def run_job(job: Job, console: Console, **options: Any) -> dict[str, Any]:
-    """Runs the flow with a progress bar and a summary. `options` are the flow's other parameters."""
-    from rowmill.flows.embedded_server import prefect_api
-
+def run_job(job: Job, console: Console, *, no_prefect: bool = False, **options: Any) -> dict[str, Any]:
+    """Runs it with a progress bar and a summary. `options` are `limit`, `fresh` and `retry_invalid`."""
     # Imports and batches of rows make millions of objects, none of them garbage, and each collection walks them all.
     gc.set_threshold(50_000, 20, 20)
+    return _run_directly(job, console, options) if no_prefect else _run_as_flow(job, console, options)
+
+
+def _run_directly(job: Job, console: Console, options: dict[str, Any]) -> dict[str, Any]:
+    from rowmill.pipeline.direct import run_stages
+    from rowmill.pipeline.events import listening, on_progress
+    from rowmill.pipeline.run import RunOptions, open_run
+    from rowmill.report.summary import summary
+
+    with listening(on_progress(console.progress.show)), open_run(job, RunOptions(**options)) as opened:
+        _, manifest = run_stages(opened)
+    log.info("%s", summary(manifest))
+    return manifest
+
+
+def _run_as_flow(job: Job, console: Console, options: dict[str, Any]) -> dict[str, Any]:
+    from rowmill.flows.embedded_server import prefect_api
+
     with prefect_api() as wait_for_server:
-        from rowmill.executors import watching
         from rowmill.flows import infer_dataset
+        from rowmill.pipeline.events import listening, on_progress
         from rowmill.report.summary import summary
         from rowmill.validation import validate_checks
 
         console.take_over_logging()
         validate_checks(check_settings(job))
         wait_for_server()
-        with watching(console.show):
+        with listening(on_progress(console.progress.show)):
             manifest = infer_dataset(job, **options)
         log.info("%s", summary(manifest))
     return manifest

@@ -9,10 +9,11 @@ from typing import Any
 
 import click
 
+from rowmill._util.process import environment_defaults
 from rowmill._util.secrets import redact_settings
 from rowmill.cli.jobflags import JobCommand
 from rowmill.errors import BadJob, did_you_mean
-from rowmill.job import Job
+from rowmill.job.job import Job
 from rowmill.job.split import check_settings
 
 
@@ -48,11 +49,11 @@ def serve(
                 "file, or name the secret: api_key_env, or env:VARIABLE as an option's value."
             )
 
-    from rowmill.flows import infer_job_file
+    from rowmill.flows import PREFECT_DEFAULTS, infer_job_file
     from rowmill.flows.embedded_server import prefect_api
     from rowmill.flows.local_server import local_server
     from rowmill.job.dates import dated
-    from rowmill.output.targets import Targets
+    from rowmill.pipeline.run import refuse_overlap
     from rowmill.validation import validate_checks
 
     # isort: split
@@ -64,14 +65,14 @@ def serve(
     validate_checks(check_settings(job))
     today = dated(job)
     if not job.storage_options:  # Secret blocks are loaded only by a run.
-        Targets.of(today).refuse_overlap(today)
+        refuse_overlap(today)
     path = PurePosixPath(file)
     name = name or (path.parent.name if path.stem == "job" else path.stem) or "job"
     if set(name) & set("/%&><"):
         raise BadJob(f"Prefect takes none of / % & > < in the name {name}. Choose another with --name.")
     parameters = {"job_file": file, "overrides": overrides, "approve_after": approve_after}
 
-    with ExitStack() as stack:
+    with environment_defaults(PREFECT_DEFAULTS), ExitStack() as stack:
         if get_current_settings().api.url:
             stack.enter_context(prefect_api())()
         else:
@@ -79,7 +80,8 @@ def serve(
             stack.enter_context(local_server(port))
             stack.enter_context(temporary_settings({PREFECT_API_URL: os.environ["PREFECT_API_URL"]}))
         ui = str(get_current_settings().ui_url or get_current_settings().api.url).removesuffix("/api")
-        when = " and ".join([*(f"at {one} ({timezone})" for one in cron), *([f"every {interval} s"] * bool(interval))])
+        times = [f"at {one} ({timezone})" for one in cron] + ([f"every {interval} s"] if interval else [])
+        when = " and ".join(times)
         click.echo(f"Serving {file} as {name}, {when or 'with no schedule'}. Its runs are at {ui}", err=True)
         # Prefect would say so every few seconds, for as long as a run waits for the one before it.
         logging.getLogger("prefect.runner").addFilter(lambda record: "(at capacity)" not in record.getMessage())

@@ -11,10 +11,10 @@ from pydantic import ByteSize, TypeAdapter
 from rowmill._util.humanize import count
 from rowmill.cli.console import Console
 from rowmill.errors import BadJob
-from rowmill.job import Job
+from rowmill.job.job import Job
 
 if TYPE_CHECKING:
-    from rowmill.store.pruning import Survey
+    from rowmill.store.pruning import Inventory
 
 _which = click.argument("where", metavar="[STORE or JOB.yaml]", default=".rowmill")
 
@@ -28,8 +28,8 @@ def store() -> None:
 @_which
 def info(where: str) -> None:
     """Show what a store holds for each model."""
-    with _survey(where) as survey:
-        for contents in survey.contents:
+    with _inventory(where) as inventory:
+        for contents in inventory.contents:
             newest = datetime.fromtimestamp(contents.newest / 1e6) if contents.newest else None
             click.echo(contents.cache.folder.name)
             click.echo(
@@ -40,8 +40,10 @@ def info(where: str) -> None:
             click.echo(f"  {used:,} used by {count(contents.outputs, 'output')}, {contents.unused:,} unused")
             for name in contents.damaged:
                 click.echo(f"  damaged: {name}")
-        total = sum(contents.bytes for contents in survey.contents)
-        click.echo(f"{count(sum(contents.answers for contents in survey.contents), 'answer')}, {_size(total)} in all.")
+        total = sum(contents.bytes for contents in inventory.contents)
+        click.echo(
+            f"{count(sum(contents.answers for contents in inventory.contents), 'answer')}, {_size(total)} in all."
+        )
 
 
 @store.command()
@@ -56,8 +58,8 @@ def prune(where: str, older_than: float, max_size: str | None, forget_after: flo
         max_bytes = None if max_size is None else int(TypeAdapter(ByteSize).validate_python(max_size))
     except ValueError:
         raise BadJob(f"--max-size: {max_size} is not a size. Write one as 500MB or 20GB.") from None
-    with _survey(where, forget_after) as survey:
-        pruned = survey.prune(older_than, max_bytes, dry_run=dry_run)
+    with _inventory(where, forget_after) as inventory:
+        pruned = inventory.prune(older_than, max_bytes, dry_run=dry_run)
     click.echo(
         f"{'Would remove' if dry_run else 'Removed'} {count(pruned.answers, 'answer')} (about {_size(pruned.bytes)}) "
         f"and {count(pruned.damaged, 'damaged file')}, leaving {_size(pruned.bytes_left)}."
@@ -67,21 +69,21 @@ def prune(where: str, older_than: float, max_size: str | None, forget_after: flo
 
 
 @contextmanager
-def _survey(where: str, forget_after: float | None = None) -> Iterator["Survey"]:
+def _inventory(where: str, forget_after: float | None = None) -> Iterator["Inventory"]:
     from rowmill._util.files import Location
     from rowmill._util.scratch import scratch_folder
     from rowmill.job.dates import with_steady_store
-    from rowmill.output.targets import Targets
+    from rowmill.pipeline.run import targets_of
     from rowmill.store import Store
-    from rowmill.store.pruning import Survey
+    from rowmill.store.pruning import Inventory
 
     Console()
     job = Job.from_file(where) if where.endswith((".yaml", ".yml")) else None
-    found = Store(Targets.of(with_steady_store(job)).store if job else Location.of(where))
+    found = Store(targets_of(with_steady_store(job)).store if job else Location.of(where))
     if not found.exists():
         raise BadJob(f"{found.root}: there is no store here. Name a store's folder, or a job file that has run.")
     with scratch_folder(job.scratch if job else None) as scratch:
-        yield Survey(found, scratch, forget_after)
+        yield Inventory(found, scratch, forget_after)
 
 
 def _size(size: int) -> str:

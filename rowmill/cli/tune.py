@@ -1,29 +1,13 @@
 """`rowmill tune`."""
 
-import heapq
 import json
-import logging
-import random
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from rowmill._util.secrets import redact
 from rowmill.cli.console import Console, log_options
 from rowmill.cli.jobflags import JobCommand
-from rowmill.errors import BadJob, InputRefused, RowError
-from rowmill.job import Job
-from rowmill.job.split import input_settings
-from rowmill.types import Request
-
-if TYPE_CHECKING:
-    from rowmill.pipeline.run import Run
-
-log = logging.getLogger(__name__)
-
-_LONGEST_ROWS, _TYPICAL_ROWS = 256, 1024
+from rowmill.job.job import Job
 
 
 @click.command(cls=JobCommand)
@@ -34,38 +18,10 @@ _LONGEST_ROWS, _TYPICAL_ROWS = 256, 1024
 def tune(job: Job, max_batch_size: int, seconds: float, as_json: bool, log_file: str | None, debug: bool) -> None:
     """Find the largest batch that fits, and the fastest, on the transformers engine. Stores and publishes nothing."""
     Console(log_file, debug)
+    from rowmill.pipeline.tuning import tune_job
+
     report = tune_job(job, max_batch_size, seconds)
     click.echo(json.dumps(report, indent=1) if as_json else describe(report))
-
-
-def tune_job(job: Job, max_batch_size: int = 1024, seconds: float = 5) -> dict[str, Any]:
-    from rowmill._util.scratch import scratch_folder
-    from rowmill.engines.pinning import choose_engine
-    from rowmill.engines.transformers.tuning import Tuner
-    from rowmill.pipeline.run import Run
-
-    if (engine := choose_engine(job)) != "transformers":
-        raise BadJob(f"engine: {engine} makes its own batches, so there is none to tune. Add --engine transformers.")
-    with scratch_folder(job.scratch) as scratch:
-        run = Run.prepare(job, scratch, read_only=True)
-        longest, typical = _sample(run)
-        log.info("Loading %s.", job.model)
-        tuner = Tuner(job, run.model, longest, typical)
-        largest = tuner.largest(max_batch_size)
-        timings = []
-        for timing in tuner.timings(largest, seconds):
-            log.info("Batch size %4s: %7s tokens/s", timing.batch_size or "auto", f"{timing.tokens_per_second:,.0f}")
-            timings.append(timing)
-    fixed = [timing for timing in timings if timing.batch_size]
-    return {
-        "device": str(tuner.device),
-        "longest_row_tokens": tuner.longest_tokens,
-        "largest": largest,
-        "largest_is_estimate": not tuner.tries_memory,
-        "max_batch_size": max_batch_size,
-        "fastest": max(fixed, key=lambda timing: timing.tokens_per_second).batch_size if fixed else 1,
-        "timings": [timing._asdict() for timing in timings],
-    }
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -82,33 +38,3 @@ def describe(report: dict[str, Any]) -> str:
         f"Largest batch of the longest row ({report['longest_row_tokens']:,} tokens) on {report['device']}{how}: "
         f"{largest:,}{more}\nFastest batch size: {fastest:,}. {advice}"
     )
-
-
-def _sample(run: "Run") -> tuple[list[Request], list[Request]]:
-    """The longest requests, and an even sample of all."""
-    longest: list[tuple[int, int, Request]] = []
-    typical: list[Request] = []
-    chance = random.Random(0)
-    for seen, request in enumerate(_requests(run)):
-        push = heapq.heappush if len(longest) < _LONGEST_ROWS else heapq.heappushpop
-        push(longest, (len(request.body), seen, request))
-        if seen < _TYPICAL_ROWS:
-            typical.append(request)
-        elif (place := chance.randrange(seen + 1)) < _TYPICAL_ROWS:
-            typical[place] = request
-    if not typical:
-        raise InputRefused(f"{redact(run.job.input)}: there is no row to ask. `rowmill check` says why.")
-    return [request for *_, request in longest], typical
-
-
-def _requests(run: "Run") -> Iterator[Request]:
-    from rowmill.data import ingest
-    from rowmill.modes.prompt import wanted_columns
-
-    snapshot = ingest(input_settings(run.job), run.folder("input"), columns=wanted_columns(run.job))
-    mode = run.mode(snapshot.schema)
-    for batch in snapshot.partitions(mode.columns):
-        for number, record in enumerate(batch.records(), batch.start):
-            with suppress(RowError):
-                if draft := mode.draft(record):
-                    yield Request(b"", draft.body, attachments=draft.attachments, seed=number)

@@ -105,10 +105,10 @@ class Workload:
             raise BadJob(f"--model: {vocabulary.model} does not state its context. Give it as --max-model-len.")
         room = vocabulary.context - self.input_length
         if (longest := self.max_output_length or self.output_length) > room:
+            flag = "--max-output-length" if self.max_output_length else "--output-length"
             raise BadJob(
                 f"{self.input_length:,} tokens in and {longest:,} out do not fit the {vocabulary.context:,} tokens of "
-                f"{vocabulary.model}'s context. Lower --input-length or --{'max-' * bool(self.max_output_length)}"
-                "output-length."
+                f"{vocabulary.model}'s context. Lower --input-length or {flag}."
             )
         size = len(vocabulary.tokens)
         if self.sessions > size:

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
-from rowmill.job import Job
+from rowmill.job.settings import EngineSettings
 from rowmill.store import Store
-from rowmill.types import Answer, Model, Request
+from rowmill.types import Model, Reply, Request
 
 
 class Engine(ABC):
@@ -20,18 +20,34 @@ class Engine(ABC):
     """Whether `model` is a hub name or a folder, and not a server's name for something."""
     harmless_options: ClassVar[frozenset[str]] = frozenset()
     """The engine options that cannot change an answer. All others are part of the key."""
+    packages: ClassVar[tuple[str, ...]] = ()
+    """The distributions whose versions go into the manifest."""
 
     concurrency = 256
     """How many requests in flight keep it busy, unless the job says otherwise. Read after entering."""
+    was_warm = False
+    """Whether entering found the model loaded by an earlier run."""
 
-    def __init__(self, job: Job, model: Model) -> None:
-        self.job = job
+    def __init__(self, settings: EngineSettings, model: Model) -> None:
+        self.settings = settings
         self.model = model
 
     @classmethod
-    def look_up(cls, job: Job, store: Store) -> dict[str, Any]:
+    def look_up(cls, settings: EngineSettings, store: Store) -> dict[str, Any]:
         """What a mode must know of a server's model before it can make requests. Raises BadJob or EngineDown."""
         return {}
+
+    @classmethod
+    def rows_name_the_model(cls, settings: EngineSettings) -> bool:
+        """Whether each request says which model is to answer it."""
+        return False
+
+    @classmethod
+    def environment_variables(cls, settings: EngineSettings) -> list[str]:
+        """The variables that it takes credentials from, which a replica on another node needs too."""
+        if cls.loads_weights:
+            return ["HF_TOKEN"]
+        return [settings.server.api_key_env] if settings.server.api_key_env else []
 
     @abstractmethod
     async def __aenter__(self) -> Self: ...
@@ -41,5 +57,5 @@ class Engine(ABC):
         """Returns within seconds, also when requests were cancelled in flight."""
 
     @abstractmethod
-    async def infer(self, request: Request) -> Answer:
+    async def infer(self, request: Request) -> Reply:
         """Raises RowError, RetryLater or EngineDown; nothing else."""

@@ -1,40 +1,44 @@
 """The one HTTP client of every engine: it spreads requests over servers, and turns faults into the three errors."""
 
 import os
-import resource
 import time
 import urllib.request
 from base64 import b64encode
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Self
 
 import aiohttp
 from yarl import URL
 
 from rowmill._util import secrets
-from rowmill.engines.statuses import error_for
+from rowmill._util.process import many_open_files
+from rowmill.engines.statuses import HttpResponse, classify_status
 from rowmill.errors import EngineDown, RetryLater, Unreachable
-from rowmill.job import Job
+from rowmill.job.settings import ServerSettings
 
 _FAULTS_BEFORE_REST = 3
 _LONGEST_REST = 30.0
 
 
-def api_key(job: Job, default_variable: str | None = None) -> str | None:
-    if job.api_key_block:
-        return secrets.reveal(f"block:{job.api_key_block}")
-    variable = job.api_key_env or (default_variable if os.environ.get(default_variable or "", "").strip() else None)
-    return secrets.reveal(f"env:{variable}") if variable else None
+def api_key(server: ServerSettings, default_variable: str | None = None) -> str | None:
+    if server.api_key_block:
+        return secrets.reveal(f"block:{server.api_key_block}")
+    if server.api_key_env:
+        return secrets.reveal(f"env:{server.api_key_env}")
+    if default_variable and os.environ.get(default_variable, "").strip():
+        return secrets.reveal(f"env:{default_variable}")
+    return None
 
 
 class _Server:
     def __init__(self, address: str, key: str | None) -> None:
         url = URL(address)
-        self.name = secrets.redact_settings(address)
+        self.name = secrets.redact(address)
         self.headers = {"Content-Type": "application/json"}
         if url.user or url.password:
             pair = b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
-            secrets.remember(pair)
+            secrets.hide(pair)
             self.headers["Authorization"] = f"Basic {pair}"
         elif key:
             self.headers["Authorization"] = f"Bearer {key}"
@@ -67,21 +71,22 @@ class _Server:
 class HttpClient:
     def __init__(
         self,
-        urls: list[str],
+        urls: Sequence[str],
         *,
         key: str | None = None,
         timeout: float | None = None,
         socket: str | None = None,
-        rows_choose_target: bool = False,
+        classify_error: Callable[[HttpResponse], Exception] = classify_status,
     ) -> None:
         self._servers = [_Server(url, key) for url in urls]
         self._timeout = timeout
         self._socket = socket
-        self._rows_choose_target = rows_choose_target
+        self._classify_error = classify_error
+        self._limits = ExitStack()
         self._turn = 0
 
     async def __aenter__(self) -> Self:
-        _allow_many_sockets()
+        self._limits.enter_context(many_open_files())  # Each request in flight is a socket.
         self._session = aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(self._socket, limit=0) if self._socket else aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=15),
@@ -90,7 +95,8 @@ class HttpClient:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._session.close()
+        with self._limits:
+            await self._session.close()
 
     async def send(self, path: str, body: bytes | None = None) -> bytes:
         """Posts the body to a server's URL plus `path`, or gets that without a body. Returns a 2xx reply's bytes."""
@@ -143,16 +149,4 @@ class HttpClient:
             raise RetryLater("connection lost", secrets.redact(f"{error}")) from None
         if 200 <= response.status < 300:
             return reply
-        raise error_for(
-            server.name, response.status, response.headers, reply, rows_choose_target=self._rows_choose_target
-        )
-
-
-def _allow_many_sockets() -> None:
-    """Each request in flight is a socket, and the usual limit of 1,024 (256 on macOS) is too few for a GPU."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (65_536, 10_240, hard):
-        with suppress(ValueError, OSError):
-            if soft < wanted:
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            return
+        raise self._classify_error(HttpResponse(server.name, response.status, response.headers, reply))

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import orjson
 
 from rowmill.errors import RowError
-from rowmill.types import Failure
+from rowmill.types import Classification, Failure
 
 OVERFLOW = Failure("model error", "its output is not a finite number. Set engine_options.dtype to float32.")
 
@@ -19,18 +18,13 @@ class Labels:
         self._names = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
         self._problem = config.get("problem_type")
 
-    def payloads(self, logits: np.ndarray) -> list[bytes | RowError]:
+    def classify(self, logits: np.ndarray) -> list[Classification | RowError]:
         """One for each line of float32 logits."""
         with np.errstate(all="ignore"):
             probabilities = self._probabilities(logits)
         lines = zip(logits.argmax(axis=1).tolist(), logits, probabilities, np.isfinite(logits).all(axis=1), strict=True)
         return [
-            orjson.dumps(
-                {"label": self._names.get(best, f"LABEL_{best}"), "logits": line, "probabilities": chances},
-                option=orjson.OPT_SERIALIZE_NUMPY,
-            )
-            if finite
-            else RowError(*OVERFLOW)
+            Classification(self._names.get(best, f"LABEL_{best}"), line, chances) if finite else RowError(*OVERFLOW)
             for best, line, chances, finite in lines
         ]
 

@@ -4,12 +4,13 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from rowmill._util.secrets import redact
-from rowmill.errors import EngineDown, RetryLater, RowError, Throttled, Unreachable
+from rowmill.errors import EngineDown, RequestError, RetryLater, RowError, Throttled, Unreachable
+from rowmill.types import TOO_LONG, Failure
 
 _KEY_REMEDY = "Check the key that api_key_env or api_key_block names."
 _QUOTA_REMEDY = "Raise the quota and run again: stored answers are kept."
@@ -17,27 +18,24 @@ _NAME_REMEDY = "Check model and url against what the server offers."
 _TOO_LONG = ("context_length_exceeded", "input_tokens", "input_text")
 
 
-class Refused(RowError):
-    """A server's verdict on one request, with its reply for those who pass it on."""
+class HttpResponse(NamedTuple):
+    server: str
+    """Its address, without credentials."""
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
 
-    def __init__(self, kind: str, detail: str, status: int, reply: bytes) -> None:
-        super().__init__(kind, detail, status)
-        self.status = status
-        self.reply = reply
 
-
-def error_for(
-    server: str, status: int, headers: Mapping[str, str], reply: bytes, *, rows_choose_target: bool = False
-) -> Exception:
+def classify_status(response: HttpResponse, *, rows_choose_target: bool = False) -> RequestError | EngineDown:
     """With `rows_choose_target`, a 404 is about the model or path that one row names, and not about the job."""
-    details = _details(reply)
-    said = redact(" ".join(str(details.get("message") or reply.decode(errors="replace")).split()))[:500]
-    message = f"HTTP {status}: {said or 'no reason given'}"
-    failure = (f"HTTP {status}", said or "no reason given", status)
+    status, headers = response.status, response.headers
+    details = _details(response.body)
+    said = redact(" ".join(str(details.get("message") or response.body.decode(errors="replace")).split()))[:500]
+    failure = Failure(f"HTTP {status}", said or "no reason given", status)
     codes = (details.get("code"), details.get("type"), details.get("param"))
 
     def stop(remedy: str) -> EngineDown:
-        return EngineDown(f"{server} answered {message.rstrip('.')}. {remedy}")
+        return EngineDown(f"{response.server} answered {str(failure).rstrip('.')}. {remedy}")
 
     if status == 402 or "insufficient_quota" in codes or "billing_hard_limit_reached" in codes:
         return stop(_QUOTA_REMEDY)
@@ -54,8 +52,13 @@ def error_for(
     if status >= 500 or status in (408, 409, 425):
         return RetryLater(*failure)
     if status == 413 or any(code in _TOO_LONG for code in codes):
-        failure = ("too long", said, status)
-    return Refused(*failure, reply)
+        return RowError(TOO_LONG, said, status)
+    return RowError(*failure)
+
+
+def bad_reply(body: bytes) -> RetryLater:
+    """For a 200 that is not the right JSON."""
+    return RetryLater("bad reply", repr(redact(body.decode(errors="replace"))[:200]))
 
 
 def _details(reply: bytes) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from rowmill.engines.model_files import model_file, model_json
-from rowmill.job import Job
-from rowmill.types import Model
+from rowmill.job.settings import EngineSettings
+from rowmill.types import ChatPrompt, Model, Prompt, TextPrompt, TokenPrompt
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,10 @@ _TOKENS_PER_MESSAGE = 4
 _LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
 
 
-class Counter:
+class TokenCounter:
     """An estimate: images are not counted, and a chat template that needs transformers is approximated."""
 
-    def __init__(self, job: Job, model: Model, tokenizer: Path) -> None:
+    def __init__(self, model: Model, tokenizer: Path, context_overrides: list[Any]) -> None:
         from tokenizers import Tokenizer
 
         self._tokenizer = Tokenizer.from_file(str(tokenizer))
@@ -35,32 +35,40 @@ class Counter:
         self._special = {name: token for name, token in settings.items() if name.endswith("_token")}
         self._special = {name: t.get("content") if isinstance(t, dict) else t for name, t in self._special.items()}
 
-        pooling = model_json(model, "sentence_bert_config.json") if job.mode == "embed" else {}
-        self.context = context_length(config, job.engine_options.get("max_model_len"), pooling.get("max_seq_length"))
+        self.context = context_length(config, *context_overrides)
 
     @classmethod
-    def find(cls, job: Job, model: Model) -> "Counter | None":
+    def find(cls, settings: EngineSettings, model: Model, length_file: str | None = None) -> "TokenCounter | None":
         """A server's name for a model is tried as a hub name, if it looks like one."""
-        if job.mode not in ("generate", "classify", "embed") or "/" not in (model.name or ""):
+        if "/" not in (model.name or ""):
             return None
-        if job.url:  # Its `revision` is the user's own word, and means nothing to the hub.
+        if settings.server.urls:  # Its `revision` is the user's own word, and means nothing to the hub.
             model = replace(model, revision=None)
         try:
             tokenizer = model_file(model, "tokenizer.json")
-            return cls(job, model, tokenizer) if tokenizer else None
+            if tokenizer is None:
+                return None
+            own_length = model_json(model, length_file).get("max_seq_length") if length_file else None
+            return cls(model, tokenizer, [settings.given_options.get("max_model_len"), own_length])
         except (OSError, ValueError) as error:
             log.debug("No tokenizer for %s: %s", model.name, error)
             return None
 
-    def count(self, bodies: list[dict[str, Any]]) -> list[int]:
-        prompts = [self._chat(body["messages"]) if "messages" in body else next(iter(body.values())) for body in bodies]
-        texts = [prompt if isinstance(prompt, str) else "" for prompt in prompts]
-        added = self._tokenizer.num_special_tokens_to_add(False)
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [
-            len(prompt) if isinstance(prompt, list) else len(encoding) + ("messages" not in body) * added
-            for body, prompt, encoding in zip(bodies, prompts, encodings, strict=True)
-        ]
+    def count(self, prompts: list[Prompt]) -> list[int]:
+        encodings = self._tokenizer.encode_batch_fast(list(map(self._text, prompts)), add_special_tokens=False)
+        special = self._tokenizer.num_special_tokens_to_add(False)
+        counts = []
+        for prompt, encoding in zip(prompts, encodings, strict=True):
+            if isinstance(prompt, TokenPrompt):
+                counts.append(len(prompt.tokens))
+            else:  # A chat template writes its own special tokens.
+                counts.append(len(encoding) + (special if isinstance(prompt, TextPrompt) else 0))
+        return counts
+
+    def _text(self, prompt: Prompt) -> str:
+        if isinstance(prompt, ChatPrompt):
+            return self._chat(prompt.messages)
+        return prompt.text if isinstance(prompt, TextPrompt) else ""
 
     def _chat(self, messages: list[dict[str, Any]]) -> str:
         messages = [message | {"content": text_of(message)} for message in messages]

@@ -1,6 +1,21 @@
-"""Sends a plan's requests to an engine and their answers to the store."""
+"""How a plan's requests reach an engine, and their answers the store. Which executor ran is in no key."""
 
-from rowmill.executors.online.executor import Runner
-from rowmill.executors.progress import Progress, watching
+from collections.abc import Callable
 
-__all__ = ["Progress", "Runner", "watching"]
+from rowmill._util.imports import load
+from rowmill.executors.base import Assignment, Executor
+from rowmill.executors.progress import Progress
+from rowmill.plan import Plan
+
+__all__ = ["Assignment", "Executor", "Progress", "create_executor"]
+
+EXECUTORS = {
+    "online": "rowmill.executors.online.executor:OnlineExecutor",
+    "ray": "rowmill.executors.ray.executor:RayExecutor",
+}
+
+
+def create_executor(assignment: Assignment, plan: Plan, on_progress: Callable[[Progress], None]) -> Executor:
+    # With nothing to ask, no cluster is needed.
+    name = "ray" if assignment.settings.cluster.address and plan.missing else "online"
+    return load(EXECUTORS[name])(assignment, plan, on_progress)

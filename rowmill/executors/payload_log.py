@@ -9,13 +9,14 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-import numpy as np
-
 from rowmill._util import jsontext
+from rowmill._util.files import Location
 from rowmill._util.secrets import HIDDEN, redact
 from rowmill.errors import StorageError
-from rowmill.pipeline.run import Run
-from rowmill.types import Answer, Request
+from rowmill.job.settings import RequestSettings
+from rowmill.modes import mode_class
+from rowmill.store import Answer
+from rowmill.types import Failure, Request
 
 log = logging.getLogger(__name__)
 
@@ -31,29 +32,32 @@ _CREDENTIAL = re.compile(
 class PayloadLog:
     """Numbered parts in `<output>.payloads/`. Headers, which carry the credentials, never reach it."""
 
-    def __init__(self, run: Run) -> None:
-        self._job = run.job
-        self._folder = run.targets.beside("payloads")
+    def __init__(self, folder: Location, sides: str, requests: RequestSettings) -> None:
+        """`sides` is the job's `payload_log`."""
+        self._folder = folder
+        self._sides = sides
+        self._requests = requests
+        self._mode = mode_class(requests.mode)
         self._name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
         self._lines: list[bytes] = []
         self._size = self._parts = 0
         self._begun = time.monotonic()
         self._writing: threading.Thread | None = None
 
-    def add(self, request: Request, outcome: Answer | str, seconds: float, attempts: int) -> None:
+    def add(self, request: Request, outcome: Answer | Failure, seconds: float, attempts: int) -> None:
         """`seconds` is the time of the last attempt."""
         line: dict[str, Any] = {
             "id": request.key.hex(),
             "sent_at": datetime.fromtimestamp(time.time() - seconds, UTC).isoformat(),
             "seconds": round(seconds, 6),
             "attempts": attempts,
-            "error": outcome if isinstance(outcome, str) else None,
+            "error": str(outcome) if isinstance(outcome, Failure) else None,
         }
-        if self._job.payload_log != "responses":
+        if self._sides != "responses":
             line |= {"route": request.route} if request.route else {}
-            line["request"] = self._request(request)
-        if self._job.payload_log != "requests":
-            line["response"] = None if isinstance(outcome, str) else self._response(outcome)
+            line["request"] = self._mode.logged_request(self._requests, request)
+        if self._sides != "requests":
+            line["response"] = None if isinstance(outcome, Failure) else self._mode.logged_response(outcome)
         self._lines.append(jsontext.dumps(_without_credentials(line)) + b"\n")
         self._size += len(self._lines[-1])
         if self._size > _PART_BYTES or time.monotonic() - self._begun > _PART_SECONDS:
@@ -62,18 +66,6 @@ class PayloadLog:
 
     def close(self) -> None:
         self._take_part()()
-
-    def _request(self, request: Request) -> Any:
-        body = jsontext.loads(request.body)
-        if self._job.mode != "generate":
-            return body
-        return body | self._job.sampling.model_dump(exclude_none=True) | {"seed": request.seed}
-
-    def _response(self, answer: Answer) -> Any:
-        embed = self._job.mode == "embed"
-        output = np.frombuffer(answer.payload, "<f4").tolist() if embed else jsontext.loads(answer.payload)
-        details = {name: value for name, value in answer._asdict().items() if name != "payload"}
-        return output if self._job.mode == "raw" else {"output": output, **details}
 
     def _take_part(self) -> Callable[[], None]:
         if self._writing:

@@ -3,9 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rowmill._util.humanize import duration
@@ -55,15 +53,17 @@ class Progress:
             parts.append(f"{duration((self.total - self.done) / rows)} left")
         return ", ".join(parts)
 
-    async def report(self) -> None:
-        """Tells the watchers until it is cancelled, and once more then."""
+    async def report(self, to: Callable[["Progress"], None]) -> None:
+        """Reports until it is cancelled, and once more then."""
         try:
             while True:
                 self._tick()
+                to(self)
                 await asyncio.sleep(_TICK_SECONDS)
         finally:
             self.finished = True
             self._tick()
+            to(self)
 
     def _tick(self) -> None:
         if self.started is not None:
@@ -76,18 +76,3 @@ class Progress:
                 self.timeline.append(point)
             if len(self.timeline) > _MOST_POINTS:
                 self.timeline, self._spacing = self.timeline[::2], 2 * point[0] / _MOST_POINTS
-        for watcher in _watchers.get():
-            watcher(self)
-
-
-_watchers: ContextVar[tuple[Callable[[Progress], None], ...]] = ContextVar("watchers", default=())
-
-
-@contextmanager
-def watching(watcher: Callable[[Progress], None]) -> Iterator[None]:
-    """Calls the watcher a few times a second while requests are asked, on the event loop: it must not block."""
-    token = _watchers.set((*_watchers.get(), watcher))
-    try:
-        yield
-    finally:
-        _watchers.reset(token)

@@ -49,8 +49,8 @@ class Cluster(Section):
 
     @model_validator(mode="after")
     def _only_what_ray_can_reserve(self) -> Self:
-        for name in self.replica_resources.keys() & {"CPU", "GPU", "memory", "object_store_memory"}:
-            raise ValueError(f"replica_resources cannot hold {name}. Use cpus_per_replica and gpus_per_replica.")
+        if own := self.replica_resources.keys() & {"CPU", "GPU", "memory", "object_store_memory"}:
+            raise ValueError(f"replica_resources cannot hold {min(own)}. Use cpus_per_replica and gpus_per_replica.")
         amounts = {"gpus_per_replica": self.gpus_per_replica, "cpus_per_replica": self.cpus_per_replica}
         for name, amount in (amounts | self.replica_resources).items():
             if amount and amount > 1 and amount % 1:

@@ -1,18 +1,21 @@
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_serializer, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_serializer, field_validator, model_validator
 
 from rowmill._util.secrets import redact_settings
 from rowmill.job.checks import Checks
 from rowmill.job.cluster import Cluster
 from rowmill.job.formats import InputOptions, OutputOptions
 from rowmill.job.images import ImageAccess
+from rowmill.job.pydantic_schema import json_schema_of
 from rowmill.job.python_objects import PythonObject, python_objects
 from rowmill.job.sampling import Sampling
 from rowmill.job.section import Section
 from rowmill.job.tensors import Tensors
 
+MAY_HOLD_CREDENTIALS = ("input", "output", "store", "url", "storage_options", "engine_options")
 _TEXT_MODES = ("generate", "classify", "embed")
 _ONLY_IN_MODES = {
     "prompt": _TEXT_MODES,
@@ -154,7 +157,7 @@ class Job(Section):
             given["payload_log"] = "off"
         if type(given.get("revision")) is int or hasattr(given.get("revision"), "isoformat"):
             given["revision"] = str(given["revision"])
-        return {name: str(value) if isinstance(value, Path) else value for name, value in given.items()}
+        return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
 
     @model_validator(mode="after")
     def _refuse_what_would_be_ignored(self) -> Self:
@@ -187,7 +190,12 @@ class Job(Section):
         job._python_objects = objects
         return job
 
-    @field_serializer("input", "output", "store", "url", "storage_options", "engine_options", when_used="json")
+    @field_validator("output_schema", mode="before")
+    @classmethod
+    def _take_a_pydantic_class(cls, given: Any) -> Any:
+        return json_schema_of(given) if isinstance(given, type) else given
+
+    @field_serializer(*MAY_HOLD_CREDENTIALS, when_used="json")
     def _hide_credentials(self, value: Any) -> Any:
         # Manifests and Prefect's record of a run's parameters are both made from this form.
         return redact_settings(value)

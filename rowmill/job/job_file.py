@@ -39,9 +39,13 @@ def parse_yaml(text: str | bytes) -> Any:
     return yaml.load(text, _Loader)
 
 
-def load_job(path: str | None, overrides: Mapping[str, Any]) -> Job:
-    """An override's name may be dotted, as in `sampling.top_p`; a mapping changes only the keys that it has."""
-    values = _read(path) if path else {}
+def load_job(base: str | Job | None, overrides: Mapping[str, Any]) -> Job:
+    """A job file or a job, with some fields changed. Raises BadJob.
+
+    An override's name may be dotted, as in `sampling.top_p`; a mapping changes only the keys that it has.
+    """
+    path = base if isinstance(base, str) else None
+    values = _fields_of(base) if isinstance(base, Job) else _read(path) if path else {}
     for name, value in overrides.items():
         *parents, last = name.split(".")
         for parent in reversed(parents):
@@ -55,6 +59,11 @@ def load_job(path: str | None, overrides: Mapping[str, Any]) -> Job:
         return Job.model_validate(values)
     except ValidationError as error:
         raise BadJob(_explain(error, path)) from None
+
+
+def _fields_of(job: Job) -> dict[str, Any]:
+    fields = job.model_dump(exclude_defaults=True)
+    return fields | {name: found.value for name in fields if (found := job._python_object(name))}
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -72,7 +81,8 @@ def _read(path: str) -> dict[str, Any]:
             f"{place}: this is not valid YAML: {problem}. Put quotes around a value that has `: `, `#` or `{{{{`."
         ) from None
     if not isinstance(values, dict):
-        raise BadJob(f"{file}: a job file holds lines of `field: value`. To name a dataset, use --input.")
+        remedy = "To name a dataset, use --input, or input= from Python."
+        raise BadJob(f"{file}: a job file holds lines of `field: value`. {remedy}")
     return _anchored(values, file.parent.path if file.is_local else path.rpartition("/")[0])
 
 
@@ -82,10 +92,14 @@ def _anchored(values: dict[str, Any], folder: str) -> dict[str, Any]:
     def anchor(path: Any) -> Any:
         if not isinstance(path, str) or not path or "://" in path or path.startswith(("/", "~")):
             return path
+        slash = "/" if path.endswith("/") else ""
         if "://" in folder:
             protocol, _, rest = folder.partition("://")
-            return f"{protocol}://{posixpath.normpath(f'{rest}/{path}')}" + "/" * path.endswith("/")
-        return posixpath.normpath(f"{folder}/{path}") + "/" * path.endswith("/")
+            return f"{protocol}://{posixpath.normpath(f'{rest}/{path}')}" + slash
+        return posixpath.normpath(f"{folder}/{path}") + slash
+
+    def each(paths: Any) -> Any:
+        return [anchor(path) for path in paths] if isinstance(paths, list) else paths
 
     def if_there(value: Any) -> Any:
         if isinstance(value, dict):
@@ -116,7 +130,7 @@ def _anchored(values: dict[str, Any], folder: str) -> dict[str, Any]:
     change(values, "engine_options", if_there)
     change(values.get("checks"), "input", suite)
     change(values.get("checks"), "output", suite)
-    change(values.get("image_access"), "folders", lambda all: list(map(anchor, all)) if type(all) is list else all)
+    change(values.get("image_access"), "folders", each)
     module, _, function = str(values.get("formatter")).rpartition(":")
     file = anchor(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
     if module and os.path.exists(file):
@@ -142,7 +156,7 @@ def _explain(error: ValidationError, path: str | None) -> str:
         name = known[0] if known else ""
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if problem["type"] == "missing":
-            message = f"it is missing. Set it in the job file, or with --{name}"
+            message = f"it is missing. Set it in the job file, with --{name}, or from Python with {name}="
         if problem["type"] != "value_error":
             message = f"{message.rstrip('.')}. {fields[name].description if known else ''}".rstrip()
         lines.setdefault(name, ": ".join(filter(None, (path, name, message))))

@@ -21,7 +21,7 @@ class PythonObject:
 def python_objects(fields: dict[str, Any]) -> dict[str, PythonObject]:
     """Those of a job's fields that hold such an object. What an input holds is judged when it is read."""
     objects = {name: fields[name] for name in ("prompt", "formatter") if callable(fields.get(name))}
-    if not isinstance(fields.get("input"), str | os.PathLike | None):
+    if not isinstance(fields.get("input"), str | os.PathLike | bytes | int | float | None):
         objects["input"] = fields["input"]
     return {name: PythonObject(value) for name, value in objects.items()}
 

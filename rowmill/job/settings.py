@@ -69,6 +69,8 @@ class ModeSettings:
 
     input: InputSettings
     requests: RequestSettings
+    model: str | None = None
+    """As the job spells it."""
     output_column: str = "output"
     prompt: str | PromptFunction | None = None
     input_column: str | None = None

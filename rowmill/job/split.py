@@ -1,6 +1,7 @@
 """Cuts a job into the settings that each part takes."""
 
-from rowmill.job.job import Job
+from rowmill._util.secrets import credentials_in
+from rowmill.job.job import MAY_HOLD_CREDENTIALS, Job
 from rowmill.job.settings import (
     CheckSettings,
     EngineSettings,
@@ -35,6 +36,7 @@ def mode_settings(job: Job) -> ModeSettings:
     return ModeSettings(
         input=input_settings(job),
         requests=_request_settings(job),
+        model=job.model,
         output_column=job.output_column,
         prompt=function.value if function else job.prompt,
         input_column=job.input_column,
@@ -101,6 +103,11 @@ def output_settings(job: Job) -> OutputSettings:
         formatter_options=job.formatter_options,
         storage_options=job.storage_options,
     )
+
+
+def credentials(job: Job) -> set[str]:
+    """Those that stand in the job as plain text."""
+    return credentials_in({name: getattr(job, name) for name in MAY_HOLD_CREDENTIALS})
 
 
 def _request_settings(job: Job) -> RequestSettings:

@@ -79,8 +79,8 @@ class Tensors(Section):
             "outputs": [tensor.name for tensor in self.outputs],
         }
         for field, names in listed.items():
-            for name in (name for position, name in enumerate(names) if name in names[:position]):
-                raise ValueError(f"{field} has {name} twice. Keep one.")
+            if repeated := [name for position, name in enumerate(names) if name in names[:position]]:
+                raise ValueError(f"{field} has {repeated[0]} twice. Keep one.")
         if self.content_type == "pd" and self.layout == "matrix":
             raise ValueError("content_type pd makes a column of each input, so it cannot take a matrix. Remove layout.")
         return self

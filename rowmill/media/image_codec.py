@@ -3,7 +3,6 @@
 import base64
 import binascii
 import io
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -74,7 +73,6 @@ def opened(content: bytes, name: str) -> Iterator["Image"]:
     """Reads only the header. A failure to decode the rest, inside the block, is a RowError too."""
     from PIL import Image, UnidentifiedImageError
 
-    warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             if image.width * image.height > _MAX_PIXELS:

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote, urlsplit
 from rowmill._util import secrets
 from rowmill._util.files import Location
 from rowmill.errors import RowError, StorageError
-from rowmill.job import Job
+from rowmill.job.images import ImageAccess
 
 MAX_BYTES = 64 * 2**20
 WEB_TIMEOUT = 30
@@ -26,12 +26,12 @@ _ALIASES = {"s3a": "s3", "gcs": "gs"}
 class ImageSources:
     """The input's folder, and whatever the job's `image_access` adds."""
 
-    def __init__(self, job: Job, input_folder: Location) -> None:
-        self._job = job
-        self._base = _as_written(input_folder, job)
+    def __init__(self, access: ImageAccess, input_folder: str) -> None:
+        self._access = access
+        self._base = input_folder
         # An input on the web does not open the web to its rows.
-        own = [] if is_web(self._base) else [self._base]
-        self._folders = [_normal(os.path.expanduser(folder)) for folder in (*own, *job.image_access.folders)]
+        own = [] if is_web(input_folder) else [input_folder]
+        self._folders = [_normal(os.path.expanduser(folder)) for folder in (*own, *access.folders)]
 
     def locate(self, reference: str) -> str:
         """The absolute path or URL that a cell means. Touches no remote system. Raises RowError if it is forbidden."""
@@ -40,7 +40,7 @@ class ImageSources:
         relative = not _SCHEME.match(reference) and not os.path.isabs(reference)
         place = f"{self._base.rstrip('/')}/{reference}" if relative else reference
         if is_web(place):
-            if self._job.image_access.web or self._is_inside(place):
+            if self._access.web or self._is_inside(place):
                 return place
             raise RowError(
                 "forbidden image", f"{shown(place)} is on the web. To fetch it, set image_access.web to true."
@@ -101,7 +101,7 @@ def shown(place: str) -> str:
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def read_file(place: str, job: Job) -> bytes:
+def read_file(place: str, storage_options: dict[str, Any]) -> bytes:
     """Raises RowError when this file cannot be read, and StorageError when its file system is down."""
     try:
         if not _SCHEME.match(place):
@@ -110,7 +110,7 @@ def read_file(place: str, job: Job) -> bytes:
                 raise RowError("missing image", f"{shown(place)} is not a file.")
             with open(place, "rb") as file:
                 return within_limit(file.read(MAX_BYTES + 1), place)
-        return within_limit(Location.of(place, job.storage_options).read(), place)
+        return within_limit(Location.of(place, storage_options).read(), place)
     except FileNotFoundError:
         raise RowError("missing image", f"{shown(place)} does not exist.") from None
     except OSError as error:
@@ -125,14 +125,6 @@ def within_limit(content: bytes, name: str) -> bytes:
     if len(content) > MAX_BYTES:
         raise RowError("broken image", f"{shown(name)} is over {MAX_BYTES // 2**20} MB. Scale it down.")
     return content
-
-
-def _as_written(folder: Location, job: Job) -> str:
-    """The input's folder with the host and the user of the job's URL, which fsspec leaves out of a path."""
-    if folder.is_local or is_web(job.input):
-        return folder.url
-    inside = folder.fs._strip_protocol(job.input).rstrip("/").removeprefix(folder.path.rstrip("/"))
-    return job.input.rstrip("/").removesuffix(inside)
 
 
 def _read_reply(reply: Any, url: str) -> bytes:

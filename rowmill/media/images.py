@@ -1,6 +1,7 @@
 """A row's images: known by their content when the run is planned, and loaded again only when the row is asked."""
 
 import hashlib
+import os
 import uuid
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from rowmill import data as datasets
+from rowmill._util.files import Location
+from rowmill.data import input_folder
 from rowmill.errors import EngineDown, RowError, StorageError
-from rowmill.job import Job
-from rowmill.job.split import input_settings
+from rowmill.job.settings import ImageSettings, InputSettings
 from rowmill.media.image_codec import from_data_url, is_data_url, opened, to_data_url, upright_rgb
 from rowmill.media.image_sources import ImageSources, is_web, read_file, shown, within_limit
 
@@ -28,9 +29,10 @@ Messages = list[dict[str, Any]]
 class ImageResolver:
     """Turns the cells of `image_column` into digests, and into the places where their content can be read again."""
 
-    def __init__(self, job: Job, scratch: Path) -> None:
-        self._job = job
-        self._parked = scratch / "images"
+    def __init__(self, settings: ImageSettings, source: InputSettings, scratch: Path) -> None:
+        self._settings = settings
+        self._input = source
+        self._saved = scratch / "images"
         # Datasets often ask several questions of one image.
         self._from_reference = lru_cache(maxsize=4096)(self._read_reference)
         self._ahead: dict[str, tuple[str, str] | RowError] = {}
@@ -52,18 +54,18 @@ class ImageResolver:
 
     @cached_property
     def _sources(self) -> ImageSources:
-        return ImageSources(self._job, datasets.input_folder(input_settings(self._job)))
+        return ImageSources(self._settings.access, _base_folder(self._input))
 
     def _one(self, value: Any) -> tuple[str, str] | None:
         value = _unwrapped(value)
         if value is None or value in ("", b""):
             return None
         if isinstance(value, bytes):
-            return self._park(value, "the cell's content")
+            return self._save(value, "the cell's content")
         if not isinstance(value, str):
             raise RowError("broken image", f"{shown(repr(value))} is not a path, a URL, a data URL or bytes.")
         if is_data_url(value):
-            return self._park(from_data_url(value), "the data URL")
+            return self._save(from_data_url(value), "the data URL")
         outcome = self._ahead.get(value) or self._outcome(value)
         if isinstance(outcome, RowError):
             raise RowError(*outcome.failure)
@@ -83,15 +85,15 @@ class ImageResolver:
         place = self._sources.locate(reference)
         if is_web(place):
             # Kept, because a web address may expire or answer differently the second time.
-            return self._park(self._sources.fetch(place), place)
-        content = read_file(place, self._job)
+            return self._save(self._sources.fetch(place), place)
+        content = read_file(place, self._settings.storage_options)
         with opened(content, place):
             return _digest(content), place
 
-    def _park(self, content: bytes, name: str) -> tuple[str, str]:
+    def _save(self, content: bytes, name: str) -> tuple[str, str]:
         with opened(within_limit(content, name), name):
             digest = _digest(content)
-        path = self._parked / digest[:2] / digest
+        path = self._saved / digest[:2] / digest
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary = path.with_name(uuid.uuid4().hex)
@@ -100,14 +102,14 @@ class ImageResolver:
         return digest, str(path)
 
 
-def inline_images(messages: Messages, attachments: bytes | None, job: Job) -> Messages:
+def inline_images(messages: Messages, attachments: bytes | None, settings: ImageSettings) -> Messages:
     """The messages with each image part as an OpenAI `image_url` that holds a data URL. Blocks. Raises RowError."""
     places = orjson.loads(attachments or b"{}")
 
     def inline(part: Any) -> Any:
         if not _is_ours(part):
             return part
-        return {"type": "image_url", "image_url": {"url": to_data_url(*_content(part["digest"], places, job))}}
+        return {"type": "image_url", "image_url": {"url": to_data_url(*_content(part["digest"], places, settings))}}
 
     return [
         message | {"content": [inline(part) for part in message["content"]]}
@@ -117,10 +119,10 @@ def inline_images(messages: Messages, attachments: bytes | None, job: Job) -> Me
     ]
 
 
-def load_image(part: dict[str, Any], attachments: bytes | None, job: Job) -> "Image":
+def load_image(part: dict[str, Any], attachments: bytes | None, settings: ImageSettings) -> "Image":
     """The upright RGB pixels of a message's image part: one of ours, or a data URL. Blocks. Raises RowError."""
     if _is_ours(part):
-        content, name = _content(part["digest"], orjson.loads(attachments or b"{}"), job)
+        content, name = _content(part["digest"], orjson.loads(attachments or b"{}"), settings)
     else:
         url = part.get("image_url")
         url = url.get("url") if isinstance(url, dict) else url
@@ -129,6 +131,18 @@ def load_image(part: dict[str, Any], attachments: bytes | None, job: Job) -> "Im
         content, name = from_data_url(url), "the data URL"
     with opened(content, name) as image:
         return upright_rgb(image)
+
+
+def _base_folder(source: InputSettings) -> str:
+    """What relative paths start from: the input's folder, or the working folder for rows in memory."""
+    if source.in_memory:
+        return os.getcwd()
+    folder = input_folder(source)
+    if folder.is_local or is_web(source.path):
+        return folder.url
+    # With the host and the user of the job's URL, which fsspec leaves out of a path.
+    path = Location.of(source.path, source.storage_options).path
+    return source.path.rstrip("/").removesuffix(path.removeprefix(folder.path.rstrip("/")))
 
 
 def _is_ours(part: Any) -> bool:
@@ -155,11 +169,11 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _content(digest: str, places: dict[str, str], job: Job) -> tuple[bytes, str]:
+def _content(digest: str, places: dict[str, str], settings: ImageSettings) -> tuple[bytes, str]:
     if digest not in places:
         raise RowError("missing image", "a message names an image that is not in image_column.")
     try:
-        content = read_file(places[digest], job)
+        content = read_file(places[digest], settings.storage_options)
     except StorageError as error:
         raise EngineDown(str(error)) from error
     if _digest(content) != digest:

@@ -1,17 +1,11 @@
 """The kinds of job. A new one is a file here and a line in the table."""
 
-from pathlib import Path
-
-import pyarrow as pa
-
 from rowmill._util.imports import load
-from rowmill.job import Job
 from rowmill.modes.base import Mode, PlainRequests, RenderedRequest
-from rowmill.types import Model
 
-__all__ = ["Mode", "PlainRequests", "RenderedRequest", "create_mode"]
+__all__ = ["Mode", "PlainRequests", "RenderedRequest", "mode_class"]
 
-_MODES = {
+MODES = {
     "generate": "rowmill.modes.generate:Generate",
     "classify": "rowmill.modes.encode:Classify",
     "embed": "rowmill.modes.encode:Embed",
@@ -20,5 +14,5 @@ _MODES = {
 }
 
 
-def create_mode(job: Job, model: Model, schema: pa.Schema, scratch: Path) -> Mode:
-    return load(_MODES[job.mode])(job, model, schema, scratch)
+def mode_class(name: str) -> type[Mode]:
+    return load(MODES[name])

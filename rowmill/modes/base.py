@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
-from rowmill.data import Partition
-from rowmill.job import Job
-from rowmill.types import Model
+from rowmill._util import jsontext
+from rowmill.data import Partition, Table
+from rowmill.job.settings import ModeSettings, RequestSettings
+from rowmill.store import Answer
+from rowmill.types import Model, Request
 
 
 class RenderedRequest(NamedTuple):
@@ -24,56 +26,113 @@ class RenderedRequest(NamedTuple):
     """Requests go out by rank, lowest first, and then by body, which keeps shared prefixes together."""
     scope: str = ""
     """More that is part of this row's key, but is not sent. One line."""
-    sort_from: int = 0
-    """Where in the body the prompt starts. What stands before it does not count for the order."""
+    shared_bytes: int = 0
+    """How much of the body's start is the same for every row, and so does not count for the order."""
 
 
 class PlainRequests(NamedTuple):
-    """Drafts with no route, attachments or scope, for some rows of a batch."""
+    """Requests with no route, attachments or scope, for some rows of a partition."""
 
     positions: Sequence[int] = ()
     bodies: Iterable[tuple[bytes, int]] = ()
     """A body and its rank for each position. Lazy, since a long template makes them far larger than their rows."""
     sampled: bool = False
-    sort_from: int = 0
+    shared_bytes: int = 0
 
 
 class Mode(ABC):
-    """One kind of job, bound to an input. Cheap to construct: each stage makes its own.
+    """One kind of job, bound to a table's columns. Cheap to construct.
 
-    Constructing one raises InputRefused when the input lacks a column that the job uses.
+    Constructing one raises InputRefused when the table lacks a column that the job uses.
     """
 
+    has_prompts: ClassVar[bool] = False
+    """Whether its requests have a `Request.prompt`, whose tokens can be counted."""
+    length_file: ClassVar[str | None] = None
+    """A file of the model whose `max_seq_length` is its limit in this mode."""
+
     columns: list[str] | None
-    """The input columns that `draft` reads; None for all."""
-    settings: dict[str, Any]
-    """All in the job that can change an answer and is in neither a draft nor the model's identity."""
+    """The input columns that `render` reads; None for all."""
+    key_settings: dict[str, Any]
+    """All in the job that can change an answer and is in neither a request nor the model's identity."""
     fields: list[pa.Field]
     """The columns that `read` fills, named after `output_column`. The first is `output_column` itself."""
     max_tokens = 0
-    """Set when an answer that ended by itself also serves any higher limit. It is then left out of `settings`."""
-    witness: bytes | None = None
+    """Set when an answer that ended by itself also serves any higher limit. It is then left out of `key_settings`."""
+    health_check: bytes | None = None
     """A cheap body that any working engine answers: it tells an outage from rows that keep failing."""
-    formatter = "table"
-    """The formatter to use when the job names none."""
+    default_formatter = "table"
 
-    def __init__(self, job: Job, model: Model, schema: pa.Schema, scratch: Path) -> None:
-        self.job = job
+    def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        self.settings = settings
         self.model = model
         self.schema = schema
-        self.scratch = scratch
 
-    def render_plain(self, batch: Partition) -> PlainRequests:
-        """What `draft` would give, but faster, for any unmarked rows that cannot fail. `draft` gets the others."""
+    @classmethod
+    def wanted_columns(cls, settings: ModeSettings) -> list[str]:
+        """The columns that the job names, as it spells them. They help a reader to find a file's header."""
+        return []
+
+    @classmethod
+    def tokens_per_sample(cls, requests: RequestSettings) -> int:
+        """The most tokens that the model may write for one sample."""
+        return 0
+
+    def render_plain(self, partition: Partition) -> PlainRequests:
+        """What `render` would give, but faster, for any rows that cannot fail. `render` gets the others."""
         return PlainRequests()
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:  # noqa: B027
-        """Told of the rows that `draft` gets next, so that it can read what they name all at once."""
+        """Told of the rows that `render` gets next, so that it can read what they name all at once."""
 
     @abstractmethod
-    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
+    def render(self, row: dict[str, Any]) -> RenderedRequest | None:
         """None when the row has nothing to ask. Raises RowError when it cannot be asked."""
 
     @abstractmethod
     def read(self, payload: bytes) -> tuple[Any, ...]:
         """One value for each of `fields`. Raises RowError when the answer is not of the kind that the job wants."""
+
+    # What `rowmill check`, the payload log and the built-in formatters show.
+
+    @classmethod
+    def describe_model(cls, model: Model) -> str | None:
+        """What a user should know about how this model will be asked."""
+        return None
+
+    def describe_request(self, body: bytes) -> list[tuple[str, str]]:
+        """Its parts, each with a label."""
+        return [("body", body.decode())]
+
+    def advice(self, table: Table) -> str | None:
+        """How the job could be cheaper, if there is a way."""
+        return None
+
+    @classmethod
+    def logged_request(cls, requests: RequestSettings, request: Request) -> Any:
+        return jsontext.loads(request.body)
+
+    @classmethod
+    def logged_response(cls, answer: Answer) -> Any:
+        return {"output": cls._logged_output(answer.payload)} | _without(answer._asdict(), "payload")
+
+    @classmethod
+    def _logged_output(cls, payload: bytes) -> Any:
+        return jsontext.loads(payload)
+
+    def response(self, answer: dict[str, Any]) -> Any:
+        """A row's added columns, by their short names, as one value."""
+        return {name: value for name, value in _without(answer, "error").items() if value is not None}
+
+    def openai_response(self, answer: dict[str, Any]) -> Any:
+        """The same, as the body that OpenAI's API would have given."""
+        return self.response(answer)
+
+
+def openai_usage(answer: dict[str, Any]) -> dict[str, int]:
+    counts = {name: answer[name] for name in ("prompt_tokens", "completion_tokens") if answer[name] is not None}
+    return counts | {"total_tokens": sum(counts.values())} if counts else {}
+
+
+def _without(values: dict[str, Any], left_out: str) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name != left_out}

@@ -9,33 +9,41 @@ import pyarrow as pa
 
 from rowmill.data import Partition
 from rowmill.errors import RowError
-from rowmill.job import Job
-from rowmill.modes.base import Mode, PlainRequests, RenderedRequest
-from rowmill.modes.prompt import Prompt, encode
-from rowmill.types import Model
+from rowmill.job.settings import ModeSettings
+from rowmill.modes.base import Mode, PlainRequests, RenderedRequest, openai_usage
+from rowmill.modes.prompt import create_prompter, describe_prompt, encode, prompt_columns
+from rowmill.types import INVALID_INPUT, Model
 
 _FLOATS = pa.list_(pa.float32())
 
 
 class _Encode(Mode):
-    witness = b'{"text":"OK"}'
+    has_prompts = True
+    health_check = b'{"text":"OK"}'
 
-    def __init__(self, job: Job, model: Model, schema: pa.Schema, scratch: Path) -> None:
-        super().__init__(job, model, schema, scratch)
-        self._prompt = Prompt(job, schema)
-        self.columns = list(self._prompt.columns)
-        self.settings = {"truncate": True} if job.truncate else {}
+    def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        super().__init__(settings, model, schema, scratch)
+        self._prompter = create_prompter(settings, schema)
+        self.columns = list(self._prompter.columns)
+        self.key_settings = {"truncate": True} if settings.requests.truncate else {}
 
-    def render_plain(self, batch: Partition) -> PlainRequests:
-        positions, texts = self._prompt.render_plain(batch)
+    @classmethod
+    def wanted_columns(cls, settings: ModeSettings) -> list[str]:
+        return prompt_columns(settings)
+
+    def describe_request(self, body: bytes) -> list[tuple[str, str]]:
+        return describe_prompt(body)
+
+    def render_plain(self, partition: Partition) -> PlainRequests:
+        positions, texts = self._prompter.render_plain(partition)
         return PlainRequests(positions, map(_body_and_rank, texts))
 
-    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
-        text = self._prompt.render(row)
+    def render(self, row: dict[str, Any]) -> RenderedRequest | None:
+        text = self._prompter.render(row)
         if text is None:
             return None
         if not isinstance(text, str):
-            raise RowError("invalid input", f"mode {self.job.mode} takes text, not a list")
+            raise RowError(INVALID_INPUT, f"mode {self.settings.requests.mode} takes text, not a list")
         body, rank = _body_and_rank(text)
         return RenderedRequest(body, rank=rank)
 
@@ -46,9 +54,9 @@ def _body_and_rank(text: str) -> tuple[bytes, int]:
 
 
 class Classify(_Encode):
-    def __init__(self, job: Job, model: Model, schema: pa.Schema, scratch: Path) -> None:
-        super().__init__(job, model, schema, scratch)
-        name = job.output_column
+    def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        super().__init__(settings, model, schema, scratch)
+        name = settings.output_column
         self.fields = [
             pa.field(name, pa.string()),
             pa.field(f"{name}_logits", _FLOATS),
@@ -61,9 +69,19 @@ class Classify(_Encode):
 
 
 class Embed(_Encode):
-    def __init__(self, job: Job, model: Model, schema: pa.Schema, scratch: Path) -> None:
-        super().__init__(job, model, schema, scratch)
-        self.fields = [pa.field(job.output_column, _FLOATS)]
+    length_file = "sentence_bert_config.json"
+
+    def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        super().__init__(settings, model, schema, scratch)
+        self.fields = [pa.field(settings.output_column, _FLOATS)]
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
         return (np.frombuffer(payload, "<f4"),)
+
+    @classmethod
+    def _logged_output(cls, payload: bytes) -> Any:
+        return np.frombuffer(payload, "<f4").tolist()
+
+    def openai_response(self, answer: dict[str, Any]) -> Any:
+        data = [{"object": "embedding", "index": 0, "embedding": answer["output"]}]
+        return {"object": "list", "model": self.settings.model, "data": data, "usage": openai_usage(answer)}

@@ -8,83 +8,128 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from rowmill.data import Partition
+from rowmill._util import jsontext
+from rowmill.data import Partition, Table
 from rowmill.errors import BadJob, RowError
-from rowmill.job import Job
-from rowmill.modes.base import Mode, PlainRequests, RenderedRequest
-from rowmill.modes.prompt import Prompt, encode, find_column
+from rowmill.job.settings import ModeSettings, RequestSettings
+from rowmill.media.images import ImageResolver
+from rowmill.modes.advice import prefix_advice
+from rowmill.modes.base import Mode, PlainRequests, RenderedRequest, openai_usage
+from rowmill.modes.prompt import create_prompter, describe_prompt, encode, find_column, prompt_columns
 from rowmill.modes.structured import Structure
-from rowmill.types import Model
+from rowmill.types import INVALID_INPUT, Model, Request
 
 
 class Generate(Mode):
-    def __init__(self, job: Job, model: Model, schema: pa.Schema, scratch: Path) -> None:
-        super().__init__(job, model, schema, scratch)
+    has_prompts = True
+
+    def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        super().__init__(settings, model, schema, scratch)
         for name in ("system", "image_column"):
-            if getattr(job, name) and not model.chat:
+            if getattr(settings, name) and not model.chat:
                 raise BadJob(
                     f"{name} needs chat messages, but {model.name or 'the server'} is sent plain text. "
                     f"Use a chat model, or remove {name}."
                 )
-        self._prompt = Prompt(job, schema)
-        self.columns = list(self._prompt.columns)
+        self._prompter = create_prompter(settings, schema)
+        self.columns = list(self._prompter.columns)
         self._image_column = None
-        if job.image_column:
-            from rowmill.media.images import ImageResolver
-
-            self._image_column = find_column(job, schema, job.image_column, f"image_column is {job.image_column}")
-            self._images = ImageResolver(job, scratch)
+        if column := settings.image_column:
+            self._image_column = find_column(settings.input.name, schema, column, f"image_column is {column}")
+            self._images = ImageResolver(settings.images, settings.input, scratch)
             self.columns = list(dict.fromkeys([*self.columns, self._image_column]))
-        self._system = [{"role": "system", "content": job.system}] if job.system else []
-        self._sampled = job.sampling.temperature > 0
-        self._structure = Structure(job.output_schema) if job.output_schema is not None else None
+        sampling, output_schema = settings.requests.sampling, settings.requests.output_schema
+        self._system = [{"role": "system", "content": settings.system}] if settings.system else []
+        self._sampled = sampling.temperature > 0
+        self._gives_list = sampling.n > 1
+        self._structure = Structure(output_schema) if output_schema is not None else None
 
         # Defaults are left out, so that a new sampling option does not change the keys of jobs that never use it.
-        self.settings = job.sampling.model_dump(exclude_defaults=True, exclude={"max_tokens"})
+        self.key_settings = sampling.model_dump(exclude_defaults=True, exclude={"max_tokens"})
         if self._sampled:
-            self.settings["max_tokens"] = job.sampling.max_tokens
+            self.key_settings["max_tokens"] = sampling.max_tokens
         else:
-            self.max_tokens = job.sampling.max_tokens
+            self.max_tokens = sampling.max_tokens
         if self._structure:
             # As text, since the order of its properties is the order in which the model writes them.
-            self.settings["output_schema"] = json.dumps(job.output_schema)
+            self.key_settings["output_schema"] = json.dumps(output_schema)
 
         one = self._structure.type if self._structure else pa.string()
-        self.fields = [pa.field(job.output_column, pa.list_(one) if job.sampling.n > 1 else one)]
-        self.witness = encode(self._body("Say OK."))
+        self.fields = [pa.field(settings.output_column, pa.list_(one) if self._gives_list else one)]
+        self.health_check = encode(self._body("Say OK."))
         # Most rows are plain text, whose bodies differ only in that text.
-        self._before, _, self._after = self.witness.rpartition(b'"Say OK."')
-        self._shared_bytes = len(self._before) + len(encode(self._prompt.fixed_start)) - 1
+        self._before, _, self._after = self.health_check.rpartition(b'"Say OK."')
+        self._shared_bytes = len(self._before) + len(encode(self._prompter.fixed_start)) - 1
 
-    def render_plain(self, batch: Partition) -> PlainRequests:
+    @classmethod
+    def wanted_columns(cls, settings: ModeSettings) -> list[str]:
+        return prompt_columns(settings) + ([settings.image_column] if settings.image_column else [])
+
+    @classmethod
+    def tokens_per_sample(cls, requests: RequestSettings) -> int:
+        return requests.sampling.max_tokens
+
+    def render_plain(self, partition: Partition) -> PlainRequests:
         if self._image_column:
             return PlainRequests()
-        positions, texts = self._prompt.render_plain(batch)
+        positions, texts = self._prompter.render_plain(partition)
         bodies = zip(map(self._text_body, texts), repeat(0))
-        return PlainRequests(positions, bodies, self._sampled, self._shared_bytes)
+        return PlainRequests(positions, bodies, sampled=self._sampled, shared_bytes=self._shared_bytes)
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:
         if self._image_column:
             self._images.read_ahead(row.get(self._image_column) for row in rows)
 
-    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
-        content = self._prompt.render(row)
+    def render(self, row: dict[str, Any]) -> RenderedRequest | None:
+        content = self._prompter.render(row)
         if self._image_column:
             digests, attachments = self._images.resolve(row.get(self._image_column))
             if digests:
-                request = self._body(self._prompt.render_blank() if content is None else content)
-                return RenderedRequest(encode(_with_images(request, digests)), None, attachments, self._sampled)
-            if not self._prompt.columns:
+                body = self._body(self._prompter.render_blank() if content is None else content)
+                body = _with_images(body, digests)
+                return RenderedRequest(encode(body), attachments=attachments, sampled=self._sampled)
+            if not self._prompter.columns:
                 return None
+        if content is None:
+            return None
         if type(content) is str:
-            return RenderedRequest(self._text_body(content), None, None, self._sampled, 0, "", self._shared_bytes)
-        return None if content is None else RenderedRequest(encode(self._body(content)), sampled=self._sampled)
+            return RenderedRequest(self._text_body(content), sampled=self._sampled, shared_bytes=self._shared_bytes)
+        return RenderedRequest(encode(self._body(content)), sampled=self._sampled)
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
         answers = orjson.loads(payload)
         if self._structure:
             answers = [self._structure.parse(text) for text in answers]
-        return (answers if self.job.sampling.n > 1 else answers[0],)
+        return (answers if self._gives_list else answers[0],)
+
+    @classmethod
+    def describe_model(cls, model: Model) -> str | None:
+        return None if model.chat else "without a chat template"
+
+    def describe_request(self, body: bytes) -> list[tuple[str, str]]:
+        return describe_prompt(body)
+
+    def advice(self, table: Table) -> str | None:
+        if not isinstance(self.settings.prompt, str):
+            return None
+        columns = self._prompter.columns
+        rows = [[row.get(name) for name in columns] for row in next(table.partitions(columns)).records()]
+        return prefix_advice(self.settings.prompt, rows)
+
+    @classmethod
+    def logged_request(cls, requests: RequestSettings, request: Request) -> Any:
+        sampling = requests.sampling.model_dump(exclude_none=True)
+        return super().logged_request(requests, request) | sampling | {"seed": request.seed}
+
+    def openai_response(self, answer: dict[str, Any]) -> Any:
+        outputs = answer["output"] if self._gives_list else [answer["output"]]
+        texts = [jsontext.dumps(value).decode() for value in outputs] if self._structure else outputs
+        reason, usage = answer["finish_reason"], openai_usage(answer)
+        choices = [
+            {"index": index, "message": {"role": "assistant", "content": text}, "finish_reason": reason}
+            for index, text in enumerate(texts)
+        ]
+        return {"object": "chat.completion", "model": self.settings.model, "choices": choices, "usage": usage}
 
     def _text_body(self, text: str) -> bytes:
         return b"%b%b%b" % (self._before, encode(text), self._after)
@@ -96,14 +141,14 @@ class Generate(Mode):
             return {"prompt": content}
         if all(type(item) is int for item in content):
             if self._system:
-                raise RowError("invalid input", "token ids cannot take a system prompt")
+                raise RowError(INVALID_INPUT, "token ids cannot take a system prompt")
             return {"prompt": content}
         if not all(isinstance(item, dict) and isinstance(item.get("role"), str) for item in content):
-            raise RowError("invalid input", "a list must hold token ids, or messages that each have a role")
+            raise RowError(INVALID_INPUT, "a list must hold token ids, or messages that each have a role")
         if not self.model.chat:
-            raise RowError("invalid input", "messages need a model with a chat template")
+            raise RowError(INVALID_INPUT, "messages need a model with a chat template")
         if self._system and content[0]["role"] == "system":
-            raise RowError("invalid input", "the row has a system message, and so has the job")
+            raise RowError(INVALID_INPUT, "the row has a system message, and so has the job")
         return {"messages": [*self._system, *map(self._message, content)]}
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +158,7 @@ class Generate(Mode):
             kind = part.get("type") if isinstance(part, dict) else None
             # The engine would fetch such an address itself, and what it got would not be part of the key.
             if kind not in ("text", "refusal") and not (kind == "image_url" and _is_inline(part.get("image_url"))):
-                raise RowError("invalid input", f"a message has a part of type {kind}; give images in image_column")
+                raise RowError(INVALID_INPUT, f"a message has a part of type {kind}; give images in image_column")
         return {"role": message["role"], **message}
 
 
@@ -131,7 +176,7 @@ def _canonical(value: Any) -> Any:
 def _with_images(body: dict[str, Any], digests: list[str]) -> dict[str, Any]:
     asking = [message for message in body.get("messages", ()) if message["role"] == "user"]
     if not asking:
-        raise RowError("invalid input", "images need text or a user's message to go with")
+        raise RowError(INVALID_INPUT, "images need text or a user's message to go with")
     content = asking[-1].get("content") or []
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     asking[-1]["content"] = [*({"type": "image", "digest": digest} for digest in digests), *parts]

@@ -9,7 +9,7 @@ from rowmill.data import JSON, match_column
 from rowmill.data.schema import leaves
 from rowmill.engines.kserve.shapes import fitted
 from rowmill.errors import BadJob, did_you_mean
-from rowmill.job import Job
+from rowmill.job.settings import ModeSettings
 from rowmill.job.tensors import InputTensor, OutputTensor
 from rowmill.modes.datatypes import ARROW_TYPES
 from rowmill.modes.prompt import find_column
@@ -38,15 +38,15 @@ class Output:
 class Layout:
     """`metadata` is the model's, with each tensor's shape as that of one row. Raises BadJob or InputRefused."""
 
-    def __init__(self, job: Job, metadata: dict[str, Any], schema: pa.Schema) -> None:
-        self._job, self._tensors, self._schema = job, job.tensors, schema
+    def __init__(self, settings: ModeSettings, metadata: dict[str, Any], schema: pa.Schema) -> None:
+        self._input_name, self._tensors, self._schema = settings.input.name, settings.tensors, schema
         self._stated = {tensor["name"]: tensor for tensor in metadata.get("inputs", ())}
         self._stated_outputs = {tensor["name"]: tensor for tensor in metadata.get("outputs", ())}
         self._stated_content = metadata.get("content_type")
-        self.inputs = [self._input(tensor) for tensor in job.tensors.inputs or self._implied_inputs()]
+        self.inputs = [self._input(tensor) for tensor in settings.tensors.inputs or self._implied_inputs()]
         self.content_type = self._content_type()
         """To send with the request, where the server would not know it."""
-        chosen = job.tensors.outputs or [OutputTensor(name=name) for name in self._stated_outputs]
+        chosen = settings.tensors.outputs or [OutputTensor(name=name) for name in self._stated_outputs]
         self.outputs = [self._output(tensor) for tensor in chosen]
         """Empty where neither the job nor the metadata names any."""
 
@@ -69,8 +69,9 @@ class Layout:
             return [InputTensor(name=column) for column in columns or names]
         for column in columns:
             self._stated_as(match_column(column, list(stated)) or column, stated, "columns", "input")
-        for name in (name for name in stated if columns and not match_column(name, columns)):
-            raise BadJob(f"tensors.columns: the model also takes {name}. Add it, or list the inputs in tensors.inputs.")
+        if columns and (left_out := [name for name in stated if not match_column(name, columns)]):
+            remedy = "Add it, or list the inputs in tensors.inputs."
+            raise BadJob(f"tensors.columns: the model also takes {left_out[0]}. {remedy}")
         # In the model's order, whatever the job's: a DataFrame's columns may be read by position.
         return [InputTensor(name=name) for name in stated]
 
@@ -120,7 +121,7 @@ class Layout:
         return stated.get(name, {})
 
     def _column(self, name: str, use: str, remedy: str = "") -> str:
-        return find_column(self._job, self._schema, name, use, remedy)
+        return find_column(self._input_name, self._schema, name, use, remedy)
 
     def _datatype_of(self, columns: list[str]) -> str:
         kinds = [leaf for column in columns for leaf in leaves(self._schema.field(column).type)]

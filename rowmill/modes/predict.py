@@ -12,35 +12,36 @@ from rowmill.data import JSON
 from rowmill.data.readers.base import excerpt
 from rowmill.engines.kserve.shapes import fitted, flattened, nested
 from rowmill.errors import RowError
-from rowmill.job import Job
+from rowmill.job.settings import ModeSettings
 from rowmill.modes.base import Mode, RenderedRequest
 from rowmill.modes.datatypes import ARROW_TYPES, converter
 from rowmill.modes.layout import Input, Layout, Output
 from rowmill.modes.prompt import encode
-from rowmill.types import Model
+from rowmill.types import INVALID_INPUT, Model
 
 _STORED_IS_FREE = "correct tensors.outputs: the answer is stored"
 
 
 class Predict(Mode):
-    def __init__(self, job: Job, model: Model, schema: pa.Schema, scratch: Path) -> None:
-        super().__init__(job, model, schema, scratch)
-        layout = Layout(job, model.metadata, schema)
+    def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        super().__init__(settings, model, schema, scratch)
+        layout = Layout(settings, model.metadata, schema)
         self._inputs = [(tensor, converter(tensor.datatype)) for tensor in layout.inputs]
         self._outputs = [(tensor, _reader(tensor.datatype or "BYTES")) for tensor in layout.outputs]
         self.columns: list[str] = list(dict.fromkeys(column for tensor in layout.inputs for column in tensor.columns))
-        self.settings = {"path": model.metadata.get("path")}
+        self.key_settings = {"path": model.metadata.get("path")}
         self._batch = [1] if model.metadata.get("has_batch_dimension", True) else []
         self._rest: dict[str, Any] = {}
         if layout.content_type:
             self._rest["parameters"] = {"content_type": layout.content_type}
         # A model's one output comes unasked, and some runtimes refuse the name that their metadata has for it.
-        if job.tensors.outputs or len(layout.outputs) > 1:
+        if settings.tensors.outputs or len(layout.outputs) > 1:
             self._rest["outputs"] = [{"name": name} for name in sorted(tensor.name for tensor in layout.outputs)]
         types = {tensor.name: _arrow_type(tensor) for tensor in layout.outputs}
-        self.fields = [pa.field(job.output_column, pa.struct(types) if len(types) > 1 else [*types.values(), JSON][0])]
+        kind = pa.struct(types) if len(types) > 1 else next(iter(types.values()), JSON)
+        self.fields = [pa.field(settings.output_column, kind)]
 
-    def draft(self, row: dict[str, Any]) -> RenderedRequest | None:
+    def render(self, row: dict[str, Any]) -> RenderedRequest | None:
         if all(row.get(column) in (None, "") for column in self.columns):
             return None
         inputs = [self._tensor(tensor, convert, row) for tensor, convert in self._inputs]
@@ -79,12 +80,12 @@ class Predict(Mode):
                     data.append(convert(cell))
             except ValueError as error:
                 shown = "an empty cell" if cell in (None, "") else excerpt(str(cell))
-                raise RowError("invalid input", f"{column}: {shown} {error}") from None
+                raise RowError(INVALID_INPUT, f"{column}: {shown} {error}") from None
         if not shape or len(tensor.columns) > 1:
             shape = [len(data)]
         fit = shape if tensor.shape is None else fitted(shape, tensor.shape)
         if fit is None:
-            raise RowError("invalid input", f"{tensor.name} takes the shape {tensor.shape}, but this row's is {shape}")
+            raise RowError(INVALID_INPUT, f"{tensor.name} takes the shape {tensor.shape}, but this row's is {shape}")
         entry = {"name": tensor.name, "shape": self._batch + fit, "datatype": tensor.datatype, "data": data}
         return entry | {"parameters": {"content_type": tensor.content_type}} if tensor.content_type else entry
 

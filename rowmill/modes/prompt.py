@@ -1,39 +1,33 @@
-"""What a row says to the model: the job's template filled in, or one of its columns."""
+"""What a row says to the model: the job's template filled in, one of its columns, or what a function returns."""
 
 import re
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
 from rowmill._util import jsontext
-from rowmill._util.secrets import redact
+from rowmill._util.user_code import describe_error, refuse_unfit_function
 from rowmill.data import Partition, match_column
+from rowmill.engines.tokens import text_of
 from rowmill.errors import BadJob, InputRefused, RowError, did_you_mean
-from rowmill.job import Job
+from rowmill.job.settings import ModeSettings, PromptFunction
 from rowmill.modes.template import Template
+from rowmill.types import INVALID_INPUT
 
 DEFAULT_COLUMN = "input"
 _NUMBERS = (int, float)
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
-def wanted_columns(job: Job) -> list[str]:
-    """The columns that the job names, as it spells them."""
-    if job.prompt:
-        names = Template(job.prompt).names
-    else:
-        names = [job.input_column or DEFAULT_COLUMN] if job.mode not in ("raw", "predict") else []
-    return [*names, *(name for name in (job.image_column, job.body_column) if name)]
-
-
-def find_column(job: Job, schema: pa.Schema, name: str, use: str, remedy: str = "") -> str:
+def find_column(input_name: str, schema: pa.Schema, name: str, use: str, remedy: str = "") -> str:
     """The input's own spelling of a column. `use` says where the job names it."""
     found = match_column(name, schema.names)
     if found is None:
         hint = did_you_mean(name, schema.names) or f" {remedy or 'Name one of them.'}"
-        raise InputRefused(f"{redact(job.input)}: {use}, but the columns are {', '.join(schema.names)}.{hint}")
+        raise InputRefused(f"{input_name}: {use}, but the columns are {', '.join(schema.names)}.{hint}")
     return found
 
 
@@ -53,56 +47,140 @@ def _without_surrogates(value: Any) -> Any:
     return _SURROGATES.sub("\ufffd", value) if isinstance(value, str) else value
 
 
-class Prompt:
-    def __init__(self, job: Job, schema: pa.Schema) -> None:
-        self._template = Template(job.prompt) if job.prompt else None
-        if self._template:
-            self.columns = [find_column(job, schema, n, f"the prompt uses {{{{ {n} }}}}") for n in self._template.names]
-            if not self.columns and not job.image_column:
-                example = f"{{{{ {schema.names[-1]} }}}}"
-                raise BadJob(f"prompt: it uses no column, so every row would ask the same. Put in one, as {example}.")
-        else:
-            name = job.input_column or DEFAULT_COLUMN
-            use = f"input_column is {name}" if job.input_column else f"with no prompt, the column {name} is sent"
-            self.columns = [find_column(job, schema, name, use, "Set input_column to one of them, or write a prompt.")]
+class Prompter(ABC):
+    """Turns a row into text, messages or token ids."""
 
-    @property
-    def fixed_start(self) -> str:
-        """Text that every row's prompt starts with."""
-        return self._template.fixed_start if self._template else ""
+    columns: list[str]
+    """The columns that it reads, as the input spells them."""
+    fixed_start = ""
+    """Text that every row's prompt starts with."""
 
+    @abstractmethod
     def render(self, row: dict[str, Any]) -> str | list[Any] | None:
-        """Text, or an input column's list as it is. None when all of its columns are empty."""
-        values = [*map(row.get, self.columns)]
-        for value in values:
-            if (value and not value.isspace()) if type(value) is str else (value is not None and value != []):
-                break
-        else:
-            if values:
-                return None
-        if self._template:
-            return self._template.render(values)
-        if isinstance(value, dict | bytes):
-            raise RowError("invalid input", f"{self.columns[0]} is not text, a list of messages or a list of token ids")
-        return value if isinstance(value, str | list) else str(value)
+        """None when the row has nothing to ask. Raises RowError."""
 
-    def render_plain(self, batch: Partition) -> tuple[Sequence[int], Iterable[str]]:
-        """The positions of unmarked rows whose columns all hold text or a number, and what `render` gives them."""
-        fill = self._template.fill if self._template else str
-        if fill is None or not self.columns:
-            return (), ()
-        if any(pa.types.is_nested(batch.schema.field(name).type) for name in self.columns):
-            return (), ()  # Messages and token ids are left to `render`, and are costly to convert twice.
-        columns = [batch.values(name) for name in self.columns]
-        positions = [at for at in range(len(batch)) if at not in batch.failures]
-        for column in columns:
-            positions = [
-                at
-                for at in positions
-                if ((value and not value.isspace()) if type(value := column[at]) is str else type(value) in _NUMBERS)
-            ]
-        return positions, map(fill, *([column[at] for at in positions] for column in columns))
+    def render_plain(self, partition: Partition) -> tuple[Sequence[int], Iterable[str]]:
+        """The positions of some rows that cannot fail, and what `render` gives them."""
+        return (), ()
 
     def render_blank(self) -> str:
         """What is left of the prompt when its columns are empty."""
-        return self._template.render([None] * len(self.columns)) if self._template else ""
+        return ""
+
+
+def create_prompter(settings: ModeSettings, schema: pa.Schema) -> Prompter:
+    if callable(settings.prompt):
+        return _FromFunction(settings.prompt, schema)
+    return _FromTemplate(settings.prompt, settings, schema) if settings.prompt else _FromColumn(settings, schema)
+
+
+def prompt_columns(settings: ModeSettings) -> list[str]:
+    """The columns that the prompt names, as the job spells them. Those of a function are not known."""
+    if callable(settings.prompt):
+        return []
+    return Template(settings.prompt).names if settings.prompt else [settings.input_column or DEFAULT_COLUMN]
+
+
+def describe_prompt(body: bytes) -> list[tuple[str, str]]:
+    fields = jsontext.loads(body)
+    if "messages" in fields:
+        return [(message["role"], text_of(message)) for message in fields["messages"]]
+    return [(name, str(value)) for name, value in fields.items()]
+
+
+class _FromColumn(Prompter):
+    def __init__(self, settings: ModeSettings, schema: pa.Schema) -> None:
+        name = settings.input_column or DEFAULT_COLUMN
+        use = f"input_column is {name}" if settings.input_column else f"with no prompt, the column {name} is sent"
+        remedy = "Set input_column to one of them, or write a prompt."
+        self.columns = [find_column(settings.input.name, schema, name, use, remedy)]
+
+    def render(self, row: dict[str, Any]) -> str | list[Any] | None:
+        value = row.get(self.columns[0])
+        if _is_blank(value):
+            return None
+        if isinstance(value, dict | bytes):
+            raise RowError(INVALID_INPUT, f"{self.columns[0]} is not text, a list of messages or a list of token ids")
+        return value if isinstance(value, str | list) else str(value)
+
+    def render_plain(self, partition: Partition) -> tuple[Sequence[int], Iterable[str]]:
+        return _fill_plain_rows(partition, self.columns, str)
+
+
+class _FromTemplate(Prompter):
+    def __init__(self, source: str, settings: ModeSettings, schema: pa.Schema) -> None:
+        self._template = Template(source)
+        self.fixed_start = self._template.fixed_start
+        self.columns = [
+            find_column(settings.input.name, schema, name, f"the prompt uses {{{{ {name} }}}}")
+            for name in self._template.names
+        ]
+        if not self.columns and not settings.image_column:
+            example = f"{{{{ {schema.names[-1]} }}}}"
+            raise BadJob(f"prompt: it uses no column, so every row would ask the same. Put in one, as {example}.")
+
+    def render(self, row: dict[str, Any]) -> str | None:
+        values = [row.get(name) for name in self.columns]
+        if values and all(map(_is_blank, values)):
+            return None
+        return self._template.render(values)
+
+    def render_plain(self, partition: Partition) -> tuple[Sequence[int], Iterable[str]]:
+        if self._template.fill is None or not self.columns:
+            return (), ()
+        return _fill_plain_rows(partition, self.columns, self._template.fill)
+
+    def render_blank(self) -> str:
+        return self._template.render([None] * len(self.columns))
+
+
+class _FromFunction(Prompter):
+    """The key is made from what the function returns, so its code needs no digest."""
+
+    def __init__(self, function: PromptFunction, schema: pa.Schema) -> None:
+        self._function = function
+        self.columns = schema.names
+        refuse_unfit_function("prompt", function, ["row"], {}, "It is called as function(row), with a dict.")
+
+    def render(self, row: dict[str, Any]) -> str | list[Any] | None:
+        try:
+            prompt = self._function({name: row.get(name) for name in self.columns})
+        except Exception as error:  # The user's code.
+            raise RowError("prompt function", describe_error(error)) from None
+        if not isinstance(prompt, str | list | None):
+            wanted = "not text, a list of messages or a list of token ids"
+            raise RowError("prompt function", f"returned {type(prompt).__name__}, {wanted}")
+        if isinstance(prompt, str):
+            prompt = str.__str__(prompt)  # A subclass, such as NumPy's, as plain text.
+        elif prompt:
+            prompt = _as_json_values(prompt)
+        return None if _is_blank(prompt) else prompt
+
+
+def _as_json_values(prompt: list[Any]) -> list[Any]:
+    try:
+        return jsontext.loads(jsontext.dumps(prompt))
+    except TypeError as error:
+        raise RowError("prompt function", f"returned a list that cannot be sent: {error}") from None
+
+
+def _is_blank(value: Any) -> bool:
+    return not value or value.isspace() if type(value) is str else value is None or value == []
+
+
+def _fill_plain_rows(
+    partition: Partition, names: list[str], fill: Callable[..., str]
+) -> tuple[Sequence[int], Iterable[str]]:
+    """For the rows that have not failed, and whose columns all hold text or a number."""
+    if any(pa.types.is_nested(partition.schema.field(name).type) for name in names):
+        return (), ()  # Messages and token ids are left to `render`, and are costly to convert twice.
+    columns = [partition.values(name) for name in names]
+    positions = [at for at in range(len(partition)) if at not in partition.failures]
+    for column in columns:
+        # `_is_blank` is written out, since this runs for every cell.
+        positions = [
+            at
+            for at in positions
+            if ((value and not value.isspace()) if type(value := column[at]) is str else type(value) in _NUMBERS)
+        ]
+    return positions, map(fill, *([column[at] for at in positions] for column in columns))

@@ -1,1 +1,1 @@
-"""From stored answers to a published dataset."""
+"""From a table to a published dataset."""

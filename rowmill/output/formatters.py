@@ -1,20 +1,18 @@
 """Turns a row and its answer into the record that is published."""
 
 import importlib.util
-import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rowmill import data as datasets
-from rowmill.data import Table
+from rowmill._util.user_code import describe_error, refuse_unfit_function
+from rowmill.data import Table, from_records
 from rowmill.errors import BadJob, RowmillError, did_you_mean
+from rowmill.job.settings import OutputSettings
 from rowmill.modes import Mode
+from rowmill.modes.columns import added_columns
 from rowmill.output import records
-from rowmill.output.columns import added_columns
 from rowmill.output.records import Formatter
 
 _BUILT_IN: dict[str, Callable[..., Formatter | None]] = {
@@ -25,20 +23,23 @@ _BUILT_IN: dict[str, Callable[..., Formatter | None]] = {
 }
 
 
-def load_formatter(mode: Mode) -> Formatter | None:
+def load_formatter(settings: OutputSettings, mode: Mode) -> Formatter | None:
     """None for `table`, which is the input's columns followed by the added ones. Raises BadJob."""
-    name, options = mode.job.formatter or mode.formatter, mode.job.formatter_options
+    given, options = settings.formatter or mode.default_formatter, settings.formatter_options
+    name = given if isinstance(given, str) else ""
     if name in _BUILT_IN:
-        _refuse_unfit(name, _BUILT_IN[name], ["mode"], options, "Correct formatter_options.")
+        refuse_unfit_function("formatter", _BUILT_IN[name], ["mode"], options, "Correct formatter_options.", name)
         return _BUILT_IN[name](mode, **options)
-    function = _users_function(name)
-    _refuse_unfit(name, function, ["row", "answer"], options, "It is called as function(row, answer, **options).")
-    return partial(function, **options)
+    function = _users_function(given) if isinstance(given, str) else given
+    remedy = "It is called as function(row, answer, **options)."
+    refuse_unfit_function("formatter", function, ["row", "answer"], options, remedy, name)
+    return lambda row, answer, failure: function(row, answer, **options)
 
 
-def formatted(merged: Table, mode: Mode, folder: Path) -> Table:
-    formatter = load_formatter(mode)
-    return merged if formatter is None else datasets.from_records(_records(merged, mode, formatter), folder)
+def formatted(merged: Table, settings: OutputSettings, mode: Mode, folder: Path) -> Table:
+    """The records to publish, one for each row."""
+    formatter = load_formatter(settings, mode)
+    return merged if formatter is None else from_records(_records(merged, mode, formatter), folder, parent=merged)
 
 
 def _users_function(name: str) -> Any:
@@ -55,19 +56,7 @@ def _users_function(name: str) -> Any:
     if not callable(getattr(loaded, function, None)):
         hint = did_you_mean(function, dir(loaded)) or " Name one of its functions."
         raise BadJob(f"formatter: {module} has no function {function}.{hint}")
-    if inspect.iscoroutinefunction(getattr(loaded, function)):
-        raise BadJob(f"formatter: {name} is async. Make it a plain function.")
     return getattr(loaded, function)
-
-
-def _refuse_unfit(name: str, function: Any, arguments: list[str], options: dict[str, Any], remedy: str) -> None:
-    """Otherwise the mistake would show only after the model has answered every row."""
-    try:
-        inspect.signature(function).bind(*arguments, **options)
-    except TypeError as error:
-        raise BadJob(f"formatter: {name} does not take its arguments: {error}. {remedy}") from None
-    except ValueError:  # Some compiled functions have no signature.
-        pass
 
 
 def _import(module: str) -> Any:
@@ -88,20 +77,19 @@ def _import(module: str) -> Any:
 
 
 def _records(merged: Table, mode: Mode, formatter: Formatter) -> Iterator[dict[str, Any]]:
-    prefix = f"{mode.job.output_column}_"
-    first, *others = added_columns(mode.job, mode).names
-    names = {first: "output"} | {name: name.removeprefix(prefix) for name in others}
-    for batch in merged.partitions():
-        for number, row in enumerate(batch.records(), batch.start):
-            answer = {short: row.pop(name, None) for name, short in names.items()}
+    prefix = f"{mode.settings.output_column}_"
+    first, *others = added_columns(mode).names
+    short_names = {first: "output"} | {name: name.removeprefix(prefix) for name in others}
+    for partition in merged.partitions():
+        for index, row in enumerate(partition.records()):
+            answer = {short: row.pop(name, None) for name, short in short_names.items()}
             try:
-                record = formatter(row, answer)
+                record = formatter(row, answer, partition.failures.get(index))
             except (Exception, SystemExit) as error:  # The user's code.
-                frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-                cause = f"raised {type(error).__name__}: {error} ({Path(frame.filename).name} line {frame.lineno})"
-                raise _failure(merged.place(number), cause, answer) from error
+                raise _failure(merged.place(partition.ids[index]), describe_error(error), answer) from error
             if not isinstance(record, dict):
-                raise _failure(merged.place(number), f"returned {type(record).__name__}, not a dict", answer)
+                cause = f"returned {type(record).__name__}, not a dict"
+                raise _failure(merged.place(partition.ids[index]), cause, answer)
             yield record
 
 

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +13,42 @@ from rowmill.output.targets import Targets
 _PART = re.compile(r"part-\d{5,}-[0-9a-f]{8}\.(jsonl|parquet|csv|tsv)")
 
 
-def publish(files: Sequence[str], targets: Targets, manifest: dict[str, Any]) -> dict[str, Any]:
-    """Returns the manifest as written, with the output's digest. A crash before it is repaired by the next run."""
-    began = time.monotonic()
+@dataclass(frozen=True)
+class Part:
+    name: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class WrittenOutput:
+    path: str
+    format: str
+    bytes: int
+    sha256: str
+    parts: tuple[Part, ...] | None = None
+    """Of a folder."""
+
+
+def write_output(files: Sequence[str], targets: Targets) -> WrittenOutput:
+    """A crash between this and `write_manifest` is repaired by the next run."""
     digests = [_digest(Path(file)) for file in files]
-    output = manifest.get("output", {}) | {"path": targets.output.url, "format": targets.format}
-    output["bytes"] = sum(Path(file).stat().st_size for file in files)
-    if targets.is_folder:
-        # A part's name holds its digest, so it never overwrites one that the current manifest still lists.
-        names = [f"part-{number:05d}-{digest[:8]}.{targets.format}" for number, digest in enumerate(digests)]
-        places = [targets.output / name for name in names]
-        output["parts"] = [{"name": name, "sha256": digest} for name, digest in zip(names, digests, strict=True)]
-        output["sha256"] = hashlib.sha256("".join(digests).encode()).hexdigest()
-    else:
-        places = [targets.output]
-        output["sha256"] = digests[0]
-    for place, file in zip(places, files, strict=True):
-        place.write(Path(file))
-    seconds, timings = round(time.monotonic() - began, 3), dict(manifest["timings"])
-    timings |= {"publish": seconds, "total": round(timings.pop("total") + seconds, 3)}
-    manifest = manifest | {"output": output, "timings": timings}
+    size = sum(Path(file).stat().st_size for file in files)
+    if not targets.is_folder:
+        [file] = files
+        targets.output.write(Path(file))
+        return WrittenOutput(targets.output.url, targets.format, size, digests[0])
+    # A part's name holds its digest, so it never overwrites one that the current manifest still lists.
+    parts = [Part(f"part-{number:05d}-{digest[:8]}.{targets.format}", digest) for number, digest in enumerate(digests)]
+    for part, file in zip(parts, files, strict=True):
+        (targets.output / part.name).write(Path(file))
+    whole = hashlib.sha256("".join(digests).encode()).hexdigest()
+    return WrittenOutput(targets.output.url, targets.format, size, whole, tuple(parts))
+
+
+def write_manifest(manifest: dict[str, Any], targets: Targets) -> None:
     targets.manifest.write(json.dumps(manifest, indent=1).encode() + b"\n")
     if targets.is_folder:
         _remove_stale_parts(targets)
-    return manifest
 
 
 def withdraw(targets: Targets) -> None:

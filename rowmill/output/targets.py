@@ -3,11 +3,16 @@
 import posixpath
 from dataclasses import dataclass
 
-from rowmill import data as datasets
 from rowmill._util.files import Location
+from rowmill.data import is_single_file, output_format, stem, would_read
 from rowmill.errors import BadJob
-from rowmill.job import Job
-from rowmill.job.split import input_settings
+from rowmill.job.settings import InputSettings, OutputSettings
+
+STORE = ".rowmill"
+
+
+def has_default_output(source: InputSettings) -> bool:
+    return not source.in_memory and is_single_file(source)
 
 
 @dataclass(frozen=True)
@@ -18,17 +23,17 @@ class Targets:
     store: Location
 
     @classmethod
-    def of(cls, job: Job) -> "Targets":
-        if job.output:
-            output = Location.of(job.output, job.storage_options)
-        elif datasets.is_single_file(input_settings(job)):
-            source = Location.of(job.input, job.storage_options)
-            output = source.parent / f"{datasets.stem(source.name)}_output.jsonl"
+    def of(cls, settings: OutputSettings, source: InputSettings) -> "Targets":
+        if settings.path:
+            output = Location.of(settings.path, settings.storage_options)
+        elif has_default_output(source):
+            file = Location.of(source.path, source.storage_options)
+            output = file.parent / f"{stem(file.name)}_output.jsonl"
         else:
             raise BadJob("output: only a single input file has a default output. Name a file or a folder.")
-        format = None if (job.output or "").endswith("/") else datasets.output_format(output.name)
-        store = Location.of(job.store, job.storage_options) if job.store else output.parent / ".rowmill"
-        return cls(output, format or job.output_options.format, format is None, store)
+        format = None if (settings.path or "").endswith("/") else output_format(output.name)
+        store = Location.of(settings.store, settings.storage_options) if settings.store else output.parent / STORE
+        return cls(output, format or settings.options.format, is_folder=format is None, store=store)
 
     def variant(self, word: str) -> "Targets":
         """The targets of `<stem>.<word>.<ext>`, as for a sample."""
@@ -55,15 +60,15 @@ class Targets:
     def _stem(self) -> str:
         return self.output.name if self.is_folder else posixpath.splitext(self.output.name)[0]
 
-    def refuse_overlap(self, job: Job) -> None:
+    def refuse_overlap(self, source: InputSettings, *, logs_payloads: bool) -> None:
         """The next run would otherwise read this one's output as input."""
         outputs = [targets.output for targets in (self, self.variant("sample"), self.variant("rejected"))]
         files = [output / f"part-00000-00000000.{self.format}" if self.is_folder else output for output in outputs]
         files.append(self.store / "answers" / "model" / "0.parquet")
-        if job.payload_log != "off":
+        if logs_payloads:
             files.append(self.beside("payloads") / "0.jsonl")
         for file in files:
-            if datasets.would_read(input_settings(job), file):
+            if not source.in_memory and would_read(source, file):
                 raise BadJob(
                     f"output: the input pattern would match {file}, and read it as input. "
                     "Put the output and the store somewhere else, or narrow the pattern."

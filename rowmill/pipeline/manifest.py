@@ -1,62 +1,142 @@
-"""What the stages of a run have found so far. The manifest is made from it."""
+"""The manifest: what ran and what came of it. docs/running.md lists its keys."""
 
 import json
 import platform
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Any, Literal
 
-from rowmill.pipeline.run import Run
+from rowmill.output.publish import WrittenOutput
+from rowmill.pipeline import events
+from rowmill.report.survey import Survey
+from rowmill.steps.counts import ErrorGroup, RowCounts, TokenCounts
+from rowmill.validation import CheckResult
 
-MANIFEST_FORMAT = 1
+FORMAT = 1
 _PACKAGES = ("rowmill", "prefect", "great-expectations", "pyarrow", "duckdb")
-_ENGINE_PACKAGES = {"transformers": ("transformers", "torch"), "vllm": ("vllm",)}
+# Any other section without a value is left out: its stage was not reached, or it does not apply.
+_NULLABLE = ("limit", "report", "output")
+
+Status = Literal["published", "finished", "refused", "rejected", "failed", "stopped"]
+"""`finished` is for a run from Python that has no output to publish."""
 
 
-class Record:
-    """A JSON file in the run's scratch folder, so that tasks need only the run to reach it."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._path = run.scratch / "record.json"
-
-    def begin(self, **sections: Any) -> None:
-        run = self._run
-        versions = {"python": platform.python_version(), "platform": sys.platform}
-        for package in (*_PACKAGES, *_ENGINE_PACKAGES.get(run.model.engine, ())):
-            with suppress(PackageNotFoundError):
-                versions[package] = version(package)
-        self.add(
-            format=MANIFEST_FORMAT,
-            started_at=now(),
-            job=run.job.model_dump(mode="json"),
-            limit=run.limit,
-            model={"name": run.model.name, "revision": run.model.revision, "engine": run.model.engine},
-            store={"path": run.targets.store.url, "tag": run.tag},
-            versions=versions,
-            **sections,
-        )
-
-    def add(self, **sections: Any) -> None:
-        """A section that is a mapping is extended; any other is replaced."""
-        record = self.read()
-        for name, value in sections.items():
-            record[name] = record.get(name, {}) | value if isinstance(value, dict) else value
-        self._path.write_text(json.dumps(record))
-
-    def read(self) -> dict[str, Any]:
-        return json.loads(self._path.read_text()) if self._path.exists() else {}
-
-    def manifest(self, status: str) -> dict[str, Any]:
-        """Sections whose names start with an underscore are left out."""
-        record = {name: value for name, value in self.read().items() if not name.startswith("_")}
-        finished = now()
-        seconds = (datetime.fromisoformat(finished) - datetime.fromisoformat(record["started_at"])).total_seconds()
-        record["timings"] = record.get("timings", {}) | {"total": seconds}
-        return {"status": status, "finished_at": finished} | record
-
-
-def now() -> str:
+def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str | None
+    revision: str | None
+    engine: str
+
+
+@dataclass(frozen=True)
+class StoreInfo:
+    path: str
+    tag: str
+
+
+@dataclass(frozen=True)
+class FlowRunInfo:
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class RequestCounts:
+    distinct: int
+    asked: int
+    retries: int
+
+
+@dataclass(frozen=True)
+class ChunkCounts:
+    total: int
+    cached: int
+
+
+@dataclass(kw_only=True)
+class Manifest:
+    status: Status | None = None
+    finished_at: str | None = None
+    format: int = FORMAT
+    started_at: str = field(default_factory=_now)
+    job: dict[str, Any]
+    limit: int | None
+    model: ModelInfo
+    store: StoreInfo
+    versions: dict[str, str]
+    flow_run: FlowRunInfo | None = None
+    report: str | None = None
+    input: events.InputRead | None = None
+    timings: dict[str, float] = field(default_factory=dict)
+    checks: dict[str, tuple[CheckResult, ...]] = field(default_factory=dict)
+    requests: RequestCounts | None = None
+    cluster: dict[str, int] | None = None
+    chunks: ChunkCounts | None = None
+    rows: RowCounts | None = None
+    tokens: TokenCounts | None = None
+    errors: dict[str, ErrorGroup] | None = None
+    output: WrittenOutput | None = None
+    neutralised_cells: int = 0
+    """It is written under `output`."""
+
+    def ended(self, status: Status) -> "Manifest":
+        now = _now()
+        seconds = (datetime.fromisoformat(now) - datetime.fromisoformat(self.started_at)).total_seconds()
+        return replace(self, status=status, finished_at=now, timings=self.timings | {"total": seconds})
+
+    def to_dict(self) -> dict[str, Any]:
+        """As it reads back from its JSON file."""
+        sections = {name: value for name, value in asdict(self).items() if value is not None or name in _NULLABLE}
+        neutralised = sections.pop("neutralised_cells")
+        if output := sections["output"]:
+            output["neutralised_cells"] = neutralised
+            if output["parts"] is None:
+                del output["parts"]
+        return json.loads(json.dumps(sections))
+
+
+class Recorder:
+    """Fills in a manifest from a run's events, and keeps what only the report shows."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.survey = Survey()
+        self.timeline: list[tuple[float, int, int]] = []
+
+    def record(self, event: events.Event) -> None:
+        manifest = self.manifest
+        match event:
+            case events.StageFinished(name, seconds):
+                manifest.timings[name] = round(seconds, 3)
+            case events.InputRead():
+                manifest.input = event
+            case events.Checked(side, verdict):
+                manifest.checks[side] = verdict.results
+            case events.InferenceEnded(plan, progress, cluster, cached_chunks):
+                manifest.requests = RequestCounts(plan.requests, asked=progress.done, retries=progress.retries)
+                manifest.timings["engine_start"] = round(progress.engine_start_seconds, 3)
+                manifest.cluster, self.timeline = cluster, progress.timeline
+                if cached_chunks is not None:
+                    manifest.chunks = ChunkCounts(total=len(plan.chunks), cached=cached_chunks)
+            case events.Merged(counts, survey):
+                manifest.rows, manifest.tokens, manifest.errors = counts.rows, counts.tokens, counts.errors
+                self.survey = survey
+            case events.OutputWritten(output, neutralised_cells, seconds):
+                manifest.output, manifest.neutralised_cells = output, neutralised_cells
+                manifest.timings["publish"] = round(seconds, 3)
+
+
+def versions(engine_packages: Iterable[str]) -> dict[str, str]:
+    found = {"python": platform.python_version(), "platform": sys.platform}
+    for package in (*_PACKAGES, *engine_packages):
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found

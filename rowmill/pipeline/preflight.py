@@ -1,27 +1,14 @@
-"""All that an input must pass before a model loads."""
+"""What only the later stages use is tried before a model loads, so that a typo there costs no GPU time."""
 
-from rowmill._util.secrets import redact
-from rowmill.data import Table
-from rowmill.errors import InputRefused
-from rowmill.job.split import check_settings
-from rowmill.output.columns import output_schema
+import pyarrow as pa
+
+from rowmill.job.settings import CheckSettings, OutputSettings
 from rowmill.output.formatters import load_formatter
-from rowmill.pipeline.run import Run
-from rowmill.validation.checks import check_input, validate_checks
-from rowmill.validation.results import Verdict
+from rowmill.steps import ModelStep
+from rowmill.validation import validate_checks
 
 
-def judge_input(run: Run, snapshot: Table) -> tuple[Verdict, Table]:
-    """Also tries what only the later stages use, so that a typo there costs no GPU time."""
-    mode = run.mode(snapshot.schema)
-    load_formatter(mode)
-    validate_checks(check_settings(run.job), output_schema(run.job, mode))
-    return check_input(check_settings(run.job), snapshot)
-
-
-def refuse_unless_passed(run: Run, verdict: Verdict) -> None:
-    if not verdict.passed:
-        raise InputRefused(
-            f"{redact(run.job.input)} breaks its checks, so no model was loaded.\n{verdict.describe()}\n"
-            "Fix the input, or set checks.on_invalid to mark to fail only the rows that break a check."
-        )
+def preflight(schema: pa.Schema, step: ModelStep, checks: CheckSettings, output: OutputSettings) -> None:
+    """Raises BadJob or InputRefused."""
+    load_formatter(output, step.mode(schema))
+    validate_checks(checks, step.output_schema(schema))

@@ -1,105 +1,163 @@
-"""A job with everything pinned down: the one small reference that every stage takes."""
+"""Sets a job up to run: pins its model, opens its store, and cuts it into what each stage takes."""
 
 import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-import pyarrow as pa
-
-from rowmill._util.secrets import redact
+from rowmill._util import secrets
+from rowmill._util.files import Location
+from rowmill._util.scratch import scratch_folder
 from rowmill.engines import create_engine
 from rowmill.engines.pinning import pin_model
-from rowmill.job import Job
+from rowmill.errors import BadJob, ScratchError, StorageError
+from rowmill.executors import Assignment
+from rowmill.executors.ray.sizing import check_cluster
+from rowmill.job import split
 from rowmill.job.dates import dated, with_steady_store
-from rowmill.modes import Mode, create_mode
-from rowmill.output.targets import Targets
-from rowmill.store import Index, ModelCache, Store
-from rowmill.store.failures import FailureLog
+from rowmill.job.job import Job
+from rowmill.job.settings import CheckSettings, InputSettings
+from rowmill.output.destination import Destination
+from rowmill.output.targets import STORE, Targets
+from rowmill.pipeline.manifest import Manifest, ModelInfo, Recorder, StoreInfo, versions
+from rowmill.report.page import REPORT
+from rowmill.steps import ModelStep
+from rowmill.store import ModelCache, Store
+from rowmill.store.store import digest_of
 from rowmill.store.tags import Tags
-from rowmill.types import Model
+from rowmill.validation import preload
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Run:
-    job: Job
-    model: Model
-    scratch: Path
-    tag: str
-    lineage: str
-    """The name under which the store knows this output, its samples and, if it is dated, its other dates."""
+class RunOptions:
     limit: int | None = None
+    fresh: bool = False
     retry_invalid: bool = False
+    keep_warm: bool = False
+    when: datetime | None = None
+    """What `{date}` stands for. Default: now."""
+    publish: bool = True
+    """False when the rows only go back to a Python caller."""
     read_only: bool = False
+    ignore_store: bool = False
+    """Plans as if no answer were stored."""
 
-    @classmethod
-    def prepare(
-        cls,
-        job: Job,
-        scratch: Path,
-        *,
-        limit: int | None = None,
-        fresh: bool = False,
-        retry_invalid: bool = False,
-        read_only: bool = False,
-        when: datetime | None = None,
-    ) -> "Run":
-        """Raises BadJob for all that can be told without reading the input. `when` fills in `{date}`."""
-        job.model_dump(mode="json")  # Shows its credentials to `redact`, which hides them from then on.
-        lineage = Targets.of(with_steady_store(job)).name_in_store
-        job = dated(job, when)
-        targets = Targets.of(job)
-        targets.refuse_overlap(job)
-        store = Store(targets.store, read_only=read_only)
-        store.create()
-        tags = Tags(store, lineage)
-        renew = fresh and not tags.unfinished
-        model = pin_model(job, store, move=renew)
-        create_engine(job, model)
-        if renew:
-            tags.renew()
-        elif fresh:
-            log.info("Resuming the last --fresh run, which has not published yet.")
-        return cls(job, model, scratch, tags.current, lineage, limit, retry_invalid, read_only)
 
-    def describe(self) -> str:
-        model = self.model
-        revision = f" at {model.revision[:12]}" if model.revision else ""
-        where = f" ({', '.join(map(redact, self.job.urls))})" if self.job.url else ""
-        plain = "" if model.chat or self.job.mode != "generate" else ", without a chat template"
-        return f"Engine: {model.engine}{where}. Model: {model.name or 'not named'}{revision}{plain}."
+@dataclass(frozen=True)
+class Run:
+    """The stages' arguments. No stage takes it whole."""
 
-    @property
-    def targets(self) -> Targets:
-        targets = Targets.of(self.job)
-        return targets if self.limit is None else targets.variant("sample")
+    input: InputSettings
+    limit: int | None
+    checks: CheckSettings
+    step: ModelStep
+    destination: Destination
+    recorder: Recorder
+    scratch: Path
 
-    @property
-    def store(self) -> Store:
-        return Store(self.targets.store, read_only=self.read_only)
 
-    @property
-    def cache(self) -> ModelCache:
-        return self.store.cache(self.model)
+@contextmanager
+def open_run(
+    job: Job,
+    options: RunOptions,
+    *,
+    prefect_blocks: Mapping[str, str] | None = None,
+    keep_scratch: ExitStack | None = None,
+) -> Iterator[Run]:
+    """Raises BadJob for all that can be told without reading the input. The job's secrets are hidden while it lasts.
 
-    @property
-    def index(self) -> Index:
-        return Index(self.cache, self.scratch / "index")
+    The scratch folder, which holds the run's tables, lasts as long too, or as long as `keep_scratch`.
+    """
+    preload(split.check_settings(job))
+    with secrets.hiding(split.credentials(job), prefect_blocks), ExitStack() as stack:
+        scratch = (stack if keep_scratch is None else keep_scratch).enter_context(scratch_folder(job.scratch))
+        with explaining_scratch_errors(scratch):
+            yield _prepare(job, options, scratch)
 
-    @property
-    def failures(self) -> FailureLog:
-        return FailureLog(self.folder("failures"))
 
-    @property
-    def claimant(self) -> str:
-        return self.lineage if self.limit is None else f"{self.lineage}.sample"
+@contextmanager
+def explaining_scratch_errors(scratch: Path) -> Iterator[None]:
+    try:
+        yield
+    except ScratchError as error:
+        raise StorageError(
+            f"{error}. If {scratch.parent} is full, free some space or set scratch to a larger disk, and run again: "
+            "stored answers are kept."
+        ) from error.__cause__
 
-    def folder(self, name: str) -> Path:
-        """A stage's own part of the scratch folder."""
-        (self.scratch / name).mkdir(exist_ok=True)
-        return self.scratch / name
 
-    def mode(self, schema: pa.Schema) -> Mode:
-        return create_mode(self.job, self.model, schema, self.folder("mode"))
+def targets_of(job: Job) -> Targets:
+    return Targets.of(split.output_settings(job), split.input_settings(job))
+
+
+def refuse_overlap(job: Job) -> None:
+    targets_of(job).refuse_overlap(split.input_settings(job), logs_payloads=job.payload_log != "off")
+
+
+def _prepare(written: Job, options: RunOptions, scratch: Path) -> Run:
+    job = dated(written, options.when)
+    if options.publish:
+        lineage, targets = targets_of(with_steady_store(written)).name_in_store, targets_of(job)
+        refuse_overlap(job)
+        store = Store(targets.store, read_only=options.read_only)
+    else:
+        if job.payload_log != "off":
+            raise BadJob("payload_log: it is written beside the output, and there is none. Set output.")
+        lineage, targets = _lineage_without_output(job), None
+        store = Store(Location.of(written.store or STORE, job.storage_options), read_only=options.read_only)
+    if options.keep_warm and job.cluster.address:
+        raise BadJob("keep_warm: a cluster's replicas end with their run. Remove keep_warm, or cluster.address.")
+    store.create()
+
+    tags = Tags(store, lineage)
+    renew = options.fresh and not tags.unfinished
+    engine_settings = split.engine_settings(job, keep_warm=options.keep_warm)
+    model = pin_model(engine_settings, store, move=renew)
+    engine = create_engine(engine_settings, model)  # Refuses the options that it cannot honour.
+    check_cluster(job.cluster, model.engine, engine_settings.given_options)
+    if renew:
+        tags.renew()
+    elif options.fresh:
+        log.info("Resuming the last --fresh run, which has not published yet.")
+
+    is_sample = options.limit is not None
+    if targets and is_sample:
+        targets = targets.variant("sample")
+    cache = ModelCache(Location.of(scratch / "empty")) if options.ignore_store else store.model_cache(model)
+    destination = Destination(
+        split.output_settings(job), targets, store, cache, lineage, tags.current, is_sample, scratch / "output"
+    )
+    assignment = Assignment(
+        engine=engine_settings,
+        model=model,
+        settings=split.executor_settings(job),
+        cache=cache,
+        scratch=scratch / "step",
+        payload_log=targets.beside("payloads") if targets and job.payload_log != "off" else None,
+    )
+    step = ModelStep(
+        split.mode_settings(job),
+        split.plan_settings(job, retry_invalid=options.retry_invalid),
+        assignment,
+        tag=tags.current,
+        gc_owner=None if options.read_only else destination.gc_owner,
+    )
+    manifest = Manifest(
+        job=job.model_dump(mode="json"),
+        limit=options.limit,
+        model=ModelInfo(model.name, model.revision, model.engine),
+        store=StoreInfo(store.root.url, tags.current),
+        versions=versions(engine.packages),
+        report=targets.beside(REPORT).url if targets else None,
+    )
+    checks = split.check_settings(job)
+    return Run(split.input_settings(job), options.limit, checks, step, destination, Recorder(manifest), scratch)
+
+
+def _lineage_without_output(job: Job) -> str:
+    """What stands in for the output's name, so that `fresh` for one question does not retire every other's answers."""
+    return f"python:{digest_of([job.model, job.mode, job.system, job.prompt, job.input_column])[:16]}"

@@ -1,18 +1,14 @@
 """What a plan would cost, told without the model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rowmill.engines.tokens import Counter
-from rowmill.pipeline.run import Run
-from rowmill.plan.plan import Plan
-from rowmill.types import Request
+from rowmill.engines.tokens import TokenCounter
+from rowmill.plan.planner import Plan
 
 _SHOWN = 5
 
@@ -28,12 +24,13 @@ class Estimate:
     """Row numbers, with their tokens."""
 
 
-def estimate(run: Run, plan: Plan, counter: Counter, room: int | None) -> Estimate:
+def estimate(plan: Plan, counter: TokenCounter, room: int | None) -> Estimate:
     """`room` is the most tokens that a prompt may have."""
     found = Estimate()
     lengths: dict[bytes, int] = {}
-    for requests in _in_batches(run, plan):
-        counts = counter.count([orjson.loads(request.body) for request in requests])
+    missing = plan.missing_requests()
+    while requests := list(islice(missing, 256)):
+        counts = counter.count([request.prompt() for request in requests])
         for request, tokens in zip(requests, counts, strict=True):
             found.longest = max(found.longest, tokens)
             if room is None or tokens <= room:
@@ -46,10 +43,3 @@ def estimate(run: Run, plan: Plan, counter: Counter, room: int | None) -> Estima
         rows = batch.filter(pc.is_in(batch["key"], pa.array(list(lengths)))).to_pylist()
         found.first_too_long = sorted(found.first_too_long + [(r["row"], lengths[r["key"]]) for r in rows])[:_SHOWN]
     return found
-
-
-def _in_batches(run: Run, plan: Plan) -> Iterator[list[Request]]:
-    for chunk in (*filter(None, [plan.probe]), *plan.chunks):
-        requests = chunk.requests(run)
-        while batch := list(islice(requests, 256)):
-            yield batch

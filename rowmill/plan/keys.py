@@ -1,9 +1,10 @@
 """Keys and seeds. Any change here would bill every user again: golden tests hold them still."""
 
+from dataclasses import dataclass
 from hashlib import sha256
 
+from rowmill.job.sampling import Sampling
 from rowmill.modes import Mode, RenderedRequest
-from rowmill.pipeline.run import Run
 from rowmill.store.store import digest_of
 
 KEY_BYTES = 16
@@ -12,25 +13,36 @@ KEY_BYTES = 16
 REPEAT_KEY = f"unhex(sha256(key || encode('#' || occurrence))[:{2 * KEY_BYTES}])"
 
 
-def job_digest(run: Run, mode: Mode) -> bytes:
-    """All that a job's keys share."""
-    shared = {"mode": run.job.mode, "model": run.model.identity, "settings": mode.settings, "tag": run.tag}
+def key_prefix(mode: Mode, tag: str) -> bytes:
+    """A digest of all that a step's keys share. `tag` is what the last `--fresh` left."""
+    name = mode.settings.requests.mode
+    shared = {"mode": name, "model": mode.model.identity, "settings": mode.key_settings, "tag": tag}
     return bytes.fromhex(digest_of(shared))
 
 
-def key_of(job: bytes, draft: RenderedRequest) -> bytes:
-    if draft.route or draft.scope:
-        return plain_key(job, f"{draft.scope}\n{draft.route or ''}\n".encode() + draft.body)
-    return plain_key(job, draft.body)
+def key_of(prefix: bytes, request: RenderedRequest) -> bytes:
+    if request.route or request.scope:
+        return plain_key(prefix, f"{request.scope}\n{request.route or ''}\n".encode() + request.body)
+    return plain_key(prefix, request.body)
 
 
-def plain_key(job: bytes, body: bytes) -> bytes:
-    return sha256(job + body).digest()[:KEY_BYTES]
+def plain_key(prefix: bytes, body: bytes) -> bytes:
+    return sha256(prefix + body).digest()[:KEY_BYTES]
 
 
-def seed_of(run: Run, body: bytes, occurrence: int, round: int) -> int:
-    """Without a seed in the job, `--fresh` gives new samples; with one, it gives the same again."""
-    sampling = run.job.sampling
-    start = sha256(f"{run.tag if sampling.seed is None else sampling.seed}\n{round}\n".encode() + body).digest()
-    # Engines give a request's n samples the seeds that follow its own, and some servers take only 31 bits.
-    return (int.from_bytes(start[:4]) + occurrence * sampling.n) % 2**31
+@dataclass(frozen=True)
+class Seeds:
+    """Gives each sampled request a seed of its own."""
+
+    salt: str = ""
+    samples: int = 1
+
+    @classmethod
+    def of(cls, sampling: Sampling, tag: str) -> "Seeds":
+        """Without a seed in the job, `--fresh` gives new samples; with one, it gives the same again."""
+        return cls(tag if sampling.seed is None else str(sampling.seed), sampling.n)
+
+    def seed(self, body: bytes, occurrence: int, round: int) -> int:
+        start = sha256(f"{self.salt}\n{round}\n".encode() + body).digest()
+        # Engines give a request's n samples the seeds that follow its own, and some servers take only 31 bits.
+        return (int.from_bytes(start[:4]) + occurrence * self.samples) % 2**31

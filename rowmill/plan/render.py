@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from zlib import crc32
 
 import pyarrow as pa
@@ -12,12 +12,11 @@ import pyarrow.parquet as pq
 from rowmill._util import sql
 from rowmill.data import Partition, Table
 from rowmill.errors import RowError
-from rowmill.modes import Mode, PlainRequests
+from rowmill.modes import Mode, PlainRequests, RenderedRequest
 from rowmill.plan.keys import key_of, plain_key
+from rowmill.types import EMPTY, Failure
 
-EMPTY = "empty: the row has nothing to ask"
-
-_DRAFTS = pa.schema(
+_REQUESTS = pa.schema(
     {
         "row": pa.int64(),
         "key": pa.binary(),
@@ -30,84 +29,105 @@ _DRAFTS = pa.schema(
         "attachments": pa.binary(),
     }
 )
-_UNASKED = pa.schema({"row": pa.int64(), "error": pa.string()})
+_UNASKED = pa.schema({"row": pa.int64(), "failure": pa.string()})
+# Rows of those two are plain tuples, since there is one for every row of the dataset.
+_Rows = list[tuple[object, ...]]
 
 
 @dataclass
-class Drafts:
-    """Three files in `folder`: `drafts.parquet`, its blob file `bodies`, and `unasked.parquet` for the other rows."""
+class Rendered:
+    """Three files in `folder`: `requests.parquet`, its blob file `bodies`, and `unasked.parquet` for the other rows."""
 
     folder: Path
-    count: int = 0
+    requests: int = 0
     empty: int = 0
     failed: int = 0
-    first_failure: tuple[int, str] | None = None
+    first_failure: tuple[int, Failure] | None = None
     any_sampled: bool = False
 
-    def write(self, snapshot: Table, mode: Mode, job_digest: bytes) -> None:
-        with (
-            (self.folder / "bodies").open("wb", buffering=1 << 20) as bodies,
-            pq.ParquetWriter(self.folder / "drafts.parquet", _DRAFTS, **sql.PLAIN_PARQUET) as drafts,
-            pq.ParquetWriter(self.folder / "unasked.parquet", _UNASKED) as unasked,
-        ):
-            for batch in snapshot.partitions(mode.columns):
-                plain, skipped = mode.render_plain(batch), list[tuple[int, str]]()
-                asked = self._key_plain(plain, batch.start, job_digest, bodies)
-                if len(asked) < len(batch):
-                    others, skipped = self._draft(batch, set(plain.positions), mode, job_digest, bodies)
-                    asked += others
-                self.count += len(asked)
-                if asked:
-                    drafts.write_table(pa.table(list(zip(*asked, strict=True)), schema=_DRAFTS))
-                if skipped:
-                    unasked.write_table(pa.table(list(zip(*skipped, strict=True)), schema=_UNASKED))
 
-    def _key_plain(
-        self, plain: PlainRequests, start: int, job_digest: bytes, bodies: BinaryIO
-    ) -> list[tuple[object, ...]]:
-        asked: list[tuple[object, ...]] = []
-        at, sampled, sort_from = bodies.tell(), plain.sampled, plain.sort_from
+def render_table(table: Table, mode: Mode, key_prefix: bytes, folder: Path) -> Rendered:
+    rendered = Rendered(folder)
+    with (
+        (folder / "bodies").open("wb", buffering=1 << 20) as bodies,
+        pq.ParquetWriter(folder / "requests.parquet", _REQUESTS, **sql.PLAIN_PARQUET) as requests_file,
+        pq.ParquetWriter(folder / "unasked.parquet", _UNASKED) as unasked_file,
+    ):
+        renderer = _Renderer(mode, key_prefix, bodies, rendered)
+        for partition in table.partitions(mode.columns):
+            requests, unasked = renderer.render(partition)
+            rendered.requests += len(requests)
+            for file, rows in ((requests_file, requests), (unasked_file, unasked)):
+                if rows:
+                    file.write_table(pa.table(list(zip(*rows, strict=True)), schema=file.schema))
+    return rendered
+
+
+@dataclass
+class _Renderer:
+    mode: Mode
+    key_prefix: bytes
+    bodies: BinaryIO
+    totals: Rendered
+
+    def render(self, partition: Partition) -> tuple[_Rows, _Rows]:
+        """The partition's requests, and its rows that are not asked."""
+        plain = self.mode.render_plain(partition)
+        requests = self._key_plain(plain, partition.start)
+        if len(requests) == len(partition):
+            return requests, []
+        others, unasked = self._render_one_by_one(partition, skip=set(plain.positions))
+        return requests + others, unasked
+
+    def _key_plain(self, plain: PlainRequests, start: int) -> _Rows:
+        requests: _Rows = []
+        bodies, key_prefix, sampled, shared_bytes = self.bodies, self.key_prefix, plain.sampled, plain.shared_bytes
+        at = bodies.tell()
         for position, (body, rank) in zip(plain.positions, plain.bodies, strict=True):
-            size, prefix = bodies.write(body), body[sort_from:]
+            size, prefix = bodies.write(body), body[shared_bytes:]
             if len(prefix) > _HEAD:
                 prefix = _shortened(prefix)
-            asked.append((start + position, plain_key(job_digest, body), sampled, rank, prefix, at, size, None, None))
+            key = plain_key(key_prefix, body)
+            requests.append((start + position, key, sampled, rank, prefix, at, size, None, None))
             at += size
-        self.any_sampled |= sampled and bool(asked)
-        return asked
+        self.totals.any_sampled |= sampled and bool(requests)
+        return requests
 
-    def _draft(
-        self, batch: Partition, done: Set[int], mode: Mode, job_digest: bytes, bodies: BinaryIO
-    ) -> tuple[list[tuple[object, ...]], list[tuple[int, str]]]:
-        asked: list[tuple[object, ...]] = []
-        skipped = []
-        problems, at = batch.failures, bodies.tell()
-        records = batch.records()
-        mode.read_ahead([record for at, record in enumerate(records) if at not in problems] if problems else records)
-        for row, record in enumerate(records, batch.start):
-            if row - batch.start in done:
+    def _render_one_by_one(self, partition: Partition, skip: Set[int]) -> tuple[_Rows, _Rows]:
+        requests: _Rows = []
+        unasked: _Rows = []
+        records, at = partition.records(), self.bodies.tell()
+        self.mode.read_ahead([record for index, record in enumerate(records) if index not in partition.failures])
+        for index, (row, record) in enumerate(zip(partition.ids, records, strict=True)):
+            if index in skip:
                 continue
-            try:
-                if problems and row - batch.start in problems:
-                    raise RowError(*problems[row - batch.start])
-                draft = mode.draft(record)
-            except RowError as error:
-                skipped.append((row, str(error).encode(errors="replace").decode()))
-                self.failed += 1
-                self.first_failure = self.first_failure or skipped[-1]
+            request = partition.failures.get(index) or render_row(self.mode, record)
+            if isinstance(request, Failure):
+                unasked.append((row, request.to_json()))
+                self._count_unasked(row, request)
                 continue
-            if draft is None:
-                skipped.append((row, EMPTY))
-                self.empty += 1
-                continue
-            body, route, attachments, sampled, rank, _, sort_from = draft
-            size, prefix = bodies.write(body), body[sort_from:]
+            size, prefix = self.bodies.write(request.body), request.body[request.shared_bytes :]
             if len(prefix) > _HEAD:
                 prefix = _shortened(prefix)
-            asked.append((row, key_of(job_digest, draft), sampled, rank, prefix, at, size, route, attachments))
+            key, sampled = key_of(self.key_prefix, request), request.sampled
+            requests.append((row, key, sampled, request.rank, prefix, at, size, request.route, request.attachments))
             at += size
-            self.any_sampled |= sampled
-        return asked, skipped
+            self.totals.any_sampled |= sampled
+        return requests, unasked
+
+    def _count_unasked(self, row: int, failure: Failure) -> None:
+        if failure == EMPTY:
+            self.totals.empty += 1
+        else:
+            self.totals.failed += 1
+            self.totals.first_failure = self.totals.first_failure or (row, failure)
+
+
+def render_row(mode: Mode, record: dict[str, Any]) -> RenderedRequest | Failure:
+    try:
+        return mode.render(record) or EMPTY
+    except RowError as error:
+        return error.failure
 
 
 _HEAD, _BLOCK, _FAR, _FAR_BLOCK = 320, 64, 32 << 10, 4096

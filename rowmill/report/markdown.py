@@ -14,21 +14,19 @@ _UNSTORABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 _ADDRESS = re.compile(r"(?<=:)(?=//)|(?<=www)(?=\.)|(?=@)", re.IGNORECASE)
 
 
-def to_markdown(account: ReportData, report: str | None) -> str:
+def to_markdown(data: ReportData, report: str | None) -> str:
     checks = [
         (one["verdict"], one["side"], " on ".join(filter(None, (one["name"], one["column"]))), one["detail"])
-        for one in account.checks
+        for one in data.checks
     ]
-    errors = [(error["kind"], f"{error['rows']:,}", error["first"], error["message"]) for error in account.errors]
-    samples = [
-        (sample["place"], _inputs(sample["input"]), sample["error"] or sample["answer"]) for sample in account.samples
-    ]
-    places = {name: account.facts.get(name) for name in ("Input", "Output", "Model")} | {"Report": report}
-    counts = account.counts
+    errors = [(error["kind"], f"{error['rows']:,}", error["first"], error["message"]) for error in data.errors]
+    samples = [(one.place, _inputs(one.input), one.error or one.answer) for one in data.survey.samples]
+    places = {name: data.facts.get(name) for name in ("Input", "Output", "Model")} | {"Report": report}
+    counts = data.counts
     blocks = [
-        f"## {account.headline}: {_text(account.title)}",
-        account.outcome,
-        *(_text(line, 1000) for line in account.error.splitlines()[:_MOST_ROWS]),
+        f"## {data.headline}: {_text(data.title)}",
+        data.outcome,
+        *(_text(line, 1000) for line in data.error.splitlines()[:_MOST_ROWS]),
         _table("", list(counts), [[f"{number:,}" for number in counts.values()]] if counts else []),
         _table("Checks", ("Result", "On", "Check", "What was seen"), checks),
         _table("Errors by kind", ("Kind", "Rows", "First at", "Its message"), errors),

@@ -16,17 +16,17 @@ REPORT = "report.html"
 UNPUBLISHED_REPORT = "unpublished.report.html"
 
 
-def to_html(account: ReportData) -> bytes:
+def to_html(data: ReportData) -> bytes:
     drawn = [
-        *plots.throughput(account.record.get("_timeline", [])),
-        *(plots.token_lengths(side, histogram) for side, histogram in account.lengths.items()),
+        *plots.throughput(data.timeline),
+        *(plots.token_lengths(side, histogram) for side, histogram in data.survey.lengths.items()),
     ]
-    job = json.dumps(account.record["job"], indent=2, ensure_ascii=False)
-    return _template().render(run=account, plots=drawn, job=job).encode(errors="replace")
+    job = json.dumps(data.manifest["job"], indent=2, ensure_ascii=False)
+    return template("page.html").render(run=data, plots=drawn, job=job).encode(errors="replace")
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -35,7 +35,7 @@ def _template() -> jinja2.Template:
         finalize=_without_secrets,
     )
     environment.filters["number"] = "{:,}".format
-    return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    return environment.from_string(files(__package__).joinpath(name).read_text(encoding="utf-8"))
 
 
 def _without_secrets(value: Any) -> Any:

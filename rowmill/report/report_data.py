@@ -1,10 +1,12 @@
-"""A run's record in the words that both the page and the Markdown use."""
+"""A run's manifest in the words that both the page and the Markdown use."""
 
 import posixpath
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rowmill._util.humanize import count, duration
+from rowmill.report.survey import Survey
 
 _HEADLINES = {
     "published": "Published",
@@ -19,14 +21,16 @@ _HEADLINES = {
 class ReportData:
     """Holds users' text as it is: whoever shows it escapes it."""
 
-    record: dict[str, Any]
-    """A manifest with the record's private sections. A run that ended early lacks its later stages' sections."""
+    manifest: dict[str, Any]
+    """A run that ended early lacks its later stages' sections."""
     output: str
     error: str = ""
+    survey: Survey = field(default_factory=Survey)
+    timeline: Sequence[tuple[float, int, int]] = ()
 
     @property
     def status(self) -> str:
-        return self.record["status"]
+        return self.manifest["status"]
 
     @property
     def headline(self) -> str:
@@ -38,22 +42,22 @@ class ReportData:
 
     @property
     def outcome(self) -> str:
-        seconds = duration(self.record["timings"]["total"])
+        seconds = duration(self.manifest["timings"]["total"])
         if self.status == "published":
-            sample = "A sample of " if self.record["limit"] else ""
-            return f"{sample}{count(self.record['rows']['total'], 'row')} in {seconds}."
+            sample = "A sample of " if self.manifest["limit"] else ""
+            return f"{sample}{count(self.manifest['rows']['total'], 'row')} in {seconds}."
         kept = " The answers that had arrived are stored, and the next run goes on from them."
         return f"Ended after {seconds}. Any earlier output is as it was.{kept if self.asked else ''}"
 
     @property
     def asked(self) -> int:
-        return self.record.get("requests", {}).get("asked", 0)
+        return self.manifest.get("requests", {}).get("asked", 0)
 
     @property
     def counts(self) -> dict[str, int]:
-        if "rows" not in self.record:
+        if "rows" not in self.manifest:
             return {"requests done": self.asked} if self.asked else {}
-        rows, tokens = self.record["rows"], self.record["tokens"]
+        rows, tokens = self.manifest["rows"], self.manifest["tokens"]
         always = {"rows": rows["total"], **{name: rows[name] for name in ("inferred", "reused", "failed")}}
         others = {"empty": rows["empty"], "cut off": rows["truncated"]}
         others |= {"tokens in": tokens["prompt"], "tokens out": tokens["completion"]}
@@ -64,42 +68,34 @@ class ReportData:
         """Broken ones first, each with its `side` and a `verdict`: failed, warning or passed."""
         checks = [
             check | {"side": side, "verdict": "passed" if check["passed"] else _broken(check)}
-            for side, results in self.record.get("checks", {}).items()
+            for side, results in self.manifest.get("checks", {}).items()
             for check in results
         ]
         return sorted(checks, key=lambda check: ("failed", "warning", "passed").index(check["verdict"]))
 
     @property
     def errors(self) -> list[dict[str, Any]]:
-        kinds = [error | {"kind": kind} for kind, error in self.record.get("errors", {}).items()]
+        kinds = [error | {"kind": kind} for kind, error in self.manifest.get("errors", {}).items()]
         return sorted(kinds, key=lambda error: -error["rows"])
 
     @property
-    def samples(self) -> list[dict[str, Any]]:
-        return self.record.get("_survey", {}).get("samples", [])
-
-    @property
-    def lengths(self) -> dict[str, dict[str, Any]]:
-        return self.record.get("_survey", {}).get("lengths", {})
-
-    @property
     def facts(self) -> dict[str, str]:
-        record, job, model = self.record, self.record["job"], self.record["model"]
+        manifest, job, model = self.manifest, self.manifest["job"], self.manifest["model"]
         urls = job["url"] if isinstance(job["url"], list) else [job["url"]]
-        stages = (f"{name.replace('_', ' ')} {duration(seconds)}" for name, seconds in record["timings"].items())
+        stages = (f"{name.replace('_', ' ')} {duration(seconds)}" for name, seconds in manifest["timings"].items())
         facts = {
             "Input": job["input"],
             "Output": self.output,
-            "Store": record["store"]["path"],
+            "Store": manifest["store"]["path"],
             "Model": " at ".join(filter(None, (model["name"], model["revision"]))),
             "Engine": ", ".join(filter(None, (model["engine"], *urls))),
             "Mode": job["mode"],
             "System prompt": job["system"],
             "Prompt": job["prompt"],
-            "Started": f"{record['started_at'][:19].replace('T', ' ')} UTC",
+            "Started": f"{manifest['started_at'][:19].replace('T', ' ')} UTC",
             "Time": ", ".join(stages),
-            "Prefect run": record.get("flow_run", {}).get("id"),
-            "Versions": ", ".join(f"{name} {version}" for name, version in record["versions"].items()),
+            "Prefect run": manifest.get("flow_run", {}).get("id"),
+            "Versions": ", ".join(f"{name} {version}" for name, version in manifest["versions"].items()),
         }
         return {name: text for name, text in facts.items() if text}
 

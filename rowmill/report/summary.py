@@ -17,7 +17,7 @@ def summary(manifest: dict[str, Any]) -> str:
         lines["Tokens"] = f"{tokens['prompt']:,} in, {tokens['completion']:,} out"
     if rows["truncated"]:
         lines["Cut off"] = f"{count(rows['truncated'], 'answer')} reached max_tokens"
-    if output["neutralised_cells"]:
+    if output and output["neutralised_cells"]:
         lines["Formulas"] = (
             f"{count(output['neutralised_cells'], 'cell')} neutralised with a leading ' "
             "(output_options.neutralise_formulas)"
@@ -33,7 +33,17 @@ def summary(manifest: dict[str, Any]) -> str:
         f"  {'Failed':9}{count(error['rows'], 'row')}, first {error['first']}: {error['message'][:200]}"
         for error in list(manifest["errors"].values())[:5]
     ]
-    path, report = (url if "://" in url else Location.of(url) for url in (output["path"], manifest["report"]))
-    headline = f"Published {count(rows['total'], 'row')} to {path} in {duration(manifest['timings']['total'])}."
     details = [f"  {name:9}{text}" for name, text in lines.items()]
-    return "\n".join([headline, *details, *failures, f"  {'Report':9}{report}"])
+    report = [f"  {'Report':9}{_short(manifest['report'])}"] if manifest["report"] else []
+    return "\n".join([headline(manifest), *details, *failures, *report])
+
+
+def headline(manifest: dict[str, Any]) -> str:
+    rows, seconds = count(manifest["rows"]["total"], "row"), duration(manifest["timings"]["total"])
+    if manifest["output"] is None:
+        return f"Finished {rows} in {seconds}."
+    return f"Published {rows} to {_short(manifest['output']['path'])} in {seconds}."
+
+
+def _short(url: str) -> str:
+    return url if "://" in url else str(Location.of(url))

@@ -3,13 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import pyarrow.compute as pc
 
 from rowmill._util.secrets import redact
-from rowmill.data import Partition, Table
+from rowmill.data import Table
 
 _SAMPLES = 10
 _FAILED_SAMPLES = 3
@@ -21,38 +22,41 @@ _MOST_BINS = 40
 _SEARCHED_CHARACTERS = 8192
 
 
-def survey(table: Table, inputs: Sequence[str], answer: str) -> dict[str, Any]:
-    """Samples are spread evenly, with the first failed rows among them. The result fits JSON, and is always small."""
+@dataclass(frozen=True)
+class SampleRow:
+    place: str
+    input: dict[str, str]
+    answer: str
+    error: str
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Always small."""
+
+    samples: list[SampleRow] = field(default_factory=list)
+    lengths: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """A histogram of tokens for `prompt` and for `completion`."""
+
+
+def survey(table: Table, inputs: Sequence[str], answer: str) -> Survey:
+    """Samples are spread evenly, with the first failed rows among them."""
     inputs, error = list(inputs)[:_MOST_COLUMNS], f"{answer}_error"
     lengths: dict[str, Counter[int]] = {"prompt": Counter(), "completion": Counter()}
     spread = {(table.rows - 1) * step // (_SAMPLES - 1) for step in range(_SAMPLES)}
     failed: list[int] = []
     samples = []
-    for batch in table.partitions([*inputs, answer, error, *(f"{answer}_{side}_tokens" for side in lengths)]):
+    for partition in table.partitions([*inputs, answer, error, *(f"{answer}_{side}_tokens" for side in lengths)]):
         for side, counter in lengths.items():
-            counts = pc.value_counts(batch.cells[f"{answer}_{side}_tokens"].drop_null())
+            counts = pc.value_counts(partition.cells[f"{answer}_{side}_tokens"].drop_null())
             counter.update(dict(zip(*(column.to_pylist() for column in counts.flatten()), strict=True)))
-        if len(failed) < _FAILED_SAMPLES:
-            first = pc.indices_nonzero(batch.cells[error].is_valid())[: _FAILED_SAMPLES - len(failed)]
-            failed += [batch.start + index for index in first.to_pylist()]
-        for row in sorted(row for row in {*spread, *failed} if 0 <= row - batch.start < len(batch)):
-            record = _one_record(batch, row - batch.start)
-            samples.append(
-                {
-                    "place": table.place(row),
-                    "input": {name: _shown(record.get(name)) for name in inputs},
-                    "answer": _shown(record[answer]),
-                    "error": _shown(record[error]),
-                }
-            )
-    histograms = {side: _histogram(counter) for side, counter in lengths.items() if any(counter)}
-    return {"samples": samples, "lengths": histograms}
-
-
-def _one_record(batch: Partition, index: int) -> dict[str, Any]:
-    written = batch.written and batch.written.split(b"\n", index + 1)[index]
-    cells = {name: column.slice(index, 1) for name, column in batch.cells.items()}
-    return replace(batch, rows=1, cells=cells, written=written).records()[0]
+        failed += [partition.ids[index] for index in islice(partition.failures, _FAILED_SAMPLES - len(failed))]
+        for row in sorted(row for row in {*spread, *failed} if row in partition.ids):
+            index = row - partition.start
+            [record] = partition.slice(index, index + 1).records()
+            shown = {name: _shown(record.get(name)) for name in inputs}
+            samples.append(SampleRow(table.place(row), shown, _shown(record[answer]), _shown(record[error])))
+    return Survey(samples, {side: _histogram(counter) for side, counter in lengths.items() if any(counter)})
 
 
 def _shown(value: Any) -> str:

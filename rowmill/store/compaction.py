@@ -26,7 +26,7 @@ Keep = Callable[[pa.Table], np.ndarray]
 def compact(cache: ModelCache, files: Mapping[str, int] | None = None) -> dict[str, int]:
     """Merges files of like size, so that an answer is rewritten only a few times. Returns the files that are left.
 
-    Folding only tidies, so a store that fails meanwhile costs a warning and nothing else.
+    Compaction only tidies, so a store that fails meanwhile costs a warning and nothing else.
     """
     left = dict(files or {})
     try:
@@ -71,7 +71,7 @@ def _crowded(files: Mapping[str, int]) -> list[str]:
 
 
 def _first_copies(copies: pa.Table) -> np.ndarray:
-    """A crash between a compact's write and its deletes leaves the same answer in two files."""
+    """A crash between a compaction's write and its deletes leaves the same answer in two files."""
     numbered = copies.append_column("position", pa.array(np.arange(len(copies))))
     first = numbered.group_by(_COPY, use_threads=False).aggregate([("position", "min")])
     kept = np.zeros(len(copies), bool)

@@ -8,16 +8,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill._util.sql import literal_path
+from rowmill.types import Failure
 
-_SCHEMA = pa.schema({"key": pa.binary(), "error": pa.string()})
+_SCHEMA = pa.schema({"key": pa.binary(), "failure": pa.string()})
 
 
 class FailureLog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def add(self, failures: Sequence[tuple[bytes, str]]) -> None:
-        errors = [error.encode(errors="replace").decode() for _, error in failures]
+    def add(self, failures: Sequence[tuple[bytes, Failure]]) -> None:
+        errors = [failure.to_json() for _, failure in failures]
+        self._folder.mkdir(parents=True, exist_ok=True)
         unfinished = self._folder / uuid.uuid4().hex
         pq.write_table(pa.table([[key for key, _ in failures], errors], schema=_SCHEMA), unfinished)
         unfinished.rename(unfinished.with_suffix(".parquet"))

@@ -1,4 +1,4 @@
-"""A run's local copy of a cache, which DuckDB can join and no other run can change."""
+"""A run's local copy of a model's cache, which DuckDB can join and no other run can change."""
 
 import json
 from pathlib import Path
@@ -32,7 +32,7 @@ _ANSWERS = """
 
 class Index:
     def __init__(self, cache: ModelCache, folder: Path) -> None:
-        self._cache = cache
+        self.cache = cache
         self._folder = folder
         self.payloads = folder / "payloads"
         """A blob file. It only grows, so an answer past an earlier size arrived after that moment."""
@@ -44,7 +44,7 @@ class Index:
         seen = set(json.loads(seen_file.read_text())) if seen_file.exists() else set()
         part = self._folder / f"{len(self._parts())}.parquet"
         with self.payloads.open("ab") as payloads, pq.ParquetWriter(part, _SCHEMA, **PLAIN_PARQUET) as writer:
-            for source in self._cache.read_all(seen):
+            for source in self.cache.read_all(seen):
                 for group in range(source.num_row_groups):
                     table = source.read_row_group(group)
                     values = table["payload"].combine_chunks()

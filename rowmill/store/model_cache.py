@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill._util.files import Location
-from rowmill.types import Answer, Request
+from rowmill.store.answers import Answer
+from rowmill.types import Request
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,10 @@ class Damaged(Exception):
 class ModelCache:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
+
+    @property
+    def store_root(self) -> Location:
+        return self.folder.parent.parent
 
     def files(self) -> dict[str, int]:
         """The size of each answer file, by name."""
@@ -71,7 +76,7 @@ class ModelCache:
         return name, len(content)
 
     def read(self, name: str) -> pq.ParquetFile:
-        """Raises FileNotFoundError when the file was folded away, Damaged, or StorageError."""
+        """Raises FileNotFoundError when the file was compacted away, Damaged, or StorageError."""
         for _ in range(2):  # A short read must not pass for damage.
             content = (self.folder / name).read()
             if name.endswith(f"-{_digest(content)}.parquet"):
@@ -80,7 +85,7 @@ class ModelCache:
 
     def read_all(self, seen: set[str]) -> Iterator[pq.ParquetFile]:
         """Every whole file that is not in `seen`, which it extends. Safe while other runs write and compact."""
-        # One listing can miss both a compact and the files that it replaced; the one after it has the compact.
+        # One listing can miss both a compacted file and the files that it replaced; the one after it has the new file.
         quiet_passes = 0
         while quiet_passes < 2:
             quiet_passes += 1

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from rowmill._util import sql
 from rowmill.store.compaction import compact, rewrite
-from rowmill.store.gc_roots import claims
+from rowmill.store.gc_roots import gc_roots
 from rowmill.store.model_cache import Damaged, ModelCache
 from rowmill.store.store import Store
 
@@ -23,7 +23,7 @@ _ANSWERS = pa.schema(
 
 @dataclass
 class Contents:
-    """Of one cache. Times are microseconds since 1970."""
+    """Of one model's cache. Times are microseconds since 1970."""
 
     cache: ModelCache
     files: int = 0
@@ -44,7 +44,7 @@ class Pruned:
     bytes_left: int
 
 
-class Survey:
+class Inventory:
     """One reading of a whole store. With `forget_after`, outputs that have not run for so many days protect nothing."""
 
     def __init__(self, store: Store, scratch: Path, forget_after: float | None = None) -> None:
@@ -61,12 +61,12 @@ class Survey:
         total = sum(contents.bytes for contents in self.contents)
         self._database.execute(
             """
-            CREATE OR REPLACE TABLE doomed AS SELECT * FROM unused
+            CREATE OR REPLACE TABLE removable AS SELECT * FROM unused
             QUALIFY written <= $before OR sum(bytes) OVER (ORDER BY written, file, position) - bytes < $excess
             """,
             {"before": self._now - older_than * _DAY, "excess": 0 if max_bytes is None else total - max_bytes},
         )
-        by_file = self._database.sql("SELECT file, count(*), sum(bytes) FROM doomed GROUP BY file").fetchall()
+        by_file = self._database.sql("SELECT file, count(*), sum(bytes) FROM removable GROUP BY file").fetchall()
         freed = round(sum(size for _, _, size in by_file))
         damaged = sum(len(contents.damaged) for contents in self.contents)
         left = total - freed
@@ -78,13 +78,13 @@ class Survey:
 
     def _drop_from(self, number: int) -> None:
         cache, name = self._files[number]
-        doomed = self._database.sql("SELECT position FROM doomed WHERE file = ?", params=[number]).fetchnumpy()
-        rewrite(cache, [name], keep=lambda answers: ~np.isin(np.arange(len(answers)), doomed["position"]))
+        removable = self._database.sql("SELECT position FROM removable WHERE file = ?", params=[number]).fetchnumpy()
+        rewrite(cache, [name], keep=lambda answers: ~np.isin(np.arange(len(answers)), removable["position"]))
 
     def _tidy(self, contents: Contents) -> dict[str, int]:
         for name in contents.damaged:
             (contents.cache.folder / name).delete()
-        for file, made in claims(contents.cache):
+        for file, made in gc_roots(contents.cache):
             if made < self._forget_before:
                 file.delete()
         return compact(contents.cache)
@@ -105,8 +105,8 @@ class Survey:
                 writer.write_table(pa.table([*numbers, *table.columns], schema=_ANSWERS))
                 self._files.append((cache, name))
                 contents.files, contents.bytes = contents.files + 1, contents.bytes + size
-        # After the answers: a run claims its keys before it asks, so every answer seen has its claim by now.
-        contents.outputs = self._copy_claims(cache, used)
+        # After the answers: a run writes its root before it asks, so every answer seen has its root by now.
+        contents.outputs = self._copy_gc_roots(cache, used)
         paths = {"answers": sql.literal_path(answers)}
         contents.answers, contents.newest = self._database.sql(
             "SELECT count(*), max(written) FROM read_parquet($answers)", params=paths
@@ -120,10 +120,10 @@ class Survey:
         ).fetchall()[0]
         return contents
 
-    def _copy_claims(self, cache: ModelCache, target: Path) -> int:
+    def _copy_gc_roots(self, cache: ModelCache, target: Path) -> int:
         owners = set()
         with pq.ParquetWriter(target, pa.schema({"key": pa.binary()})) as writer:
-            for file, made in claims(cache):
+            for file, made in gc_roots(cache):
                 if made >= self._forget_before:
                     owners.add(file.name.partition("-")[0])
                     with file.open() as source:

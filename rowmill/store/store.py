@@ -1,4 +1,4 @@
-"""The store's root: its format version, its model_caches, and the notes on pinned models and fresh tags."""
+"""The store's root: its format version, its models' caches, and the notes on pinned models and fresh tags."""
 
 import hashlib
 import json
@@ -40,7 +40,7 @@ class Store:
         if not self.exists():
             self._write(self.root / _MARKER, {"format": FORMAT})
 
-    def cache(self, model: Model) -> ModelCache:
+    def model_cache(self, model: Model) -> ModelCache:
         # The name is only for people, so it leaves out what is not in the identity, such as a folder's path.
         label = re.sub(r"[^A-Za-z0-9.]+", "-", str(model.identity.get("model") or model.engine))[-48:].strip("-.")
         return ModelCache(self.root / "answers" / f"{label}-{digest_of(model.identity)[:16]}")

@@ -53,7 +53,7 @@ def test_with_no_server_configured_it_uses_the_embedded_one_which_dies_with_it(r
 
 def test_a_terminal_gets_a_progress_bar(run):
     screen, terminal = pty.openpty()
-    command = [BIN / "rowmill", "run", *flags(run)]
+    command = [BIN / "rowmill", "run", *flags(run), "--no-prefect"]
     with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm", "LANG": "C.UTF-8"}):
         os.close(terminal)
         shown = b""
@@ -75,9 +75,10 @@ def test_a_terminal_gets_a_progress_bar(run):
         (["--url", "http://127.0.0.1:1", "--outage-timeout", 0.1], 1, "no connection"),
     ],
 )
-def test_an_expected_failure_has_its_exit_code_and_no_traceback(run, server, more, code, words):
+@pytest.mark.parametrize("way", [(), ("--no-prefect",)], ids=["flow", "direct"])
+def test_an_expected_failure_has_its_exit_code_and_no_traceback(prefect_api, run, server, way, more, code, words):
     server.fault = lambda body: error(400) if prompt_of(body) == "review 3" else None
-    result = invoke("run", *flags(run)[: 4 if "--url" in more else 6], "--prompt", "{{ text }}", *more)
+    result = invoke("run", *flags(run)[: 4 if "--url" in more else 6], "--prompt", "{{ text }}", *more, *way)
     assert (result.exit_code, result.stdout) == (code, "")
     assert words in result.stderr
     assert "Traceback" not in result.stderr
@@ -90,7 +91,8 @@ def test_flags_override_the_file_whose_paths_are_relative_to_it(run, server, mon
     )
     monkeypatch.chdir(run.folder.parent)
     more = ["--prompt", "{{ text }}", "--sampling.temperature=0.5", "--engine-options.extra_body", '{"user": "007"}']
-    assert invoke("run", f"{run.folder.name}/job.yaml", *more, "--system", "007", "--limit", 1).exit_code == 0
+    more += ["--system", "007", "--limit", 1, "--no-prefect"]
+    assert invoke("run", f"{run.folder.name}/job.yaml", *more).exit_code == 0
     (body,) = server.bodies
     assert (body["max_tokens"], body["stop"], body["temperature"], body["user"]) == (9, ["no"], 0.5, "007")
     assert [message["content"] for message in body["messages"]] == ["007", "review 0"]

@@ -22,7 +22,7 @@ def all_that_prefect_keeps():
 
 
 @pytest.mark.parametrize("in_url", [False, True])
-def test_credentials_reach_the_server_and_nothing_that_is_written(run, server, in_url):
+def test_credentials_reach_the_server_and_nothing_that_is_written(prefect_api, run, server, in_url):
     url = server.url.replace("//", f"//me:{PASSWORD}@") + f"?api_key={SIGNATURE}" if in_url else server.url
     sent = f"Basic {b64encode(f'me:{PASSWORD}'.encode()).decode()}" if in_url else f"Bearer {KEY}"
     args = ["run", "--input", run.input, "--url", url, "--input-column", "text", "--api-key-env", "MY_KEY", "--debug"]

@@ -16,7 +16,7 @@ def command(run, *more):
 
 def test_sigkill_costs_at_most_the_requests_in_flight_and_one_checkpoint(run, server):
     write_rows(run.input, reviews(1500))
-    with start_rowmill(*command(run, "--flush-every", 50)) as process:
+    with start_rowmill(*command(run, "--flush-every", 50, "--no-prefect")) as process:
         server.fault = lambda body: process.kill() if len(server.bodies) == 777 else None
         process.communicate()
     paid, server.fault = set(server.prompts), None
@@ -26,11 +26,12 @@ def test_sigkill_costs_at_most_the_requests_in_flight_and_one_checkpoint(run, se
     assert [(row["id"], row["output"]) for row in run.rows] == [(n, f"echo review {n}") for n in range(1500)]
 
 
+@pytest.mark.parametrize("way", [(), ("--no-prefect",)], ids=["flow", "direct"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_ctrl_c_and_sigterm_store_all_that_has_arrived_and_say_how_to_go_on(run, server, number):
+def test_ctrl_c_and_sigterm_store_all_that_has_arrived_and_say_how_to_go_on(prefect_api, run, server, number, way):
     write_rows(run.input, reviews(100))
     server.fault = lambda body: asyncio.sleep(3600) if len(server.bodies) > 60 else None
-    with start_rowmill(*command(run)) as process:
+    with start_rowmill(*command(run, *way)) as process:
         wait_for(lambda: len(server.bodies) == 64 or process.poll())
         process.send_signal(number)
         _, said = process.communicate()

@@ -87,7 +87,7 @@ def test_a_slow_store_pushes_back_on_a_server_that_answers_at_once(run, server, 
                 counts.append(len(server.bodies))
         return real(self, answered, max_tokens)
 
-    monkeypatch.setattr("rowmill.executors.checkpoints.LOCAL_SECONDS", 0.1)
+    monkeypatch.setattr("rowmill.executors.online.checkpoints.LOCAL_SECONDS", 0.1)
     monkeypatch.setattr(ModelCache, "add", stuck_once)
     run(reviews(4000), concurrency=8)
     assert counts[0] == counts[1] < 4000
@@ -125,7 +125,7 @@ def test_two_runs_at_once_on_one_store_both_finish(run, server):
     write_rows(run.input, reviews(300))
     jobs = [run.job(flush_every=3, concurrency=4, chunk_rows=size) for size in (100, 70)]
     with ThreadPoolExecutor() as pool:
-        manifests = [done.result() for done in [pool.submit(copy_context().run, run.flow, job) for job in jobs]]
+        manifests = [done.result() for done in [pool.submit(copy_context().run, run.run_job, job) for job in jobs]]
     assert {manifest["output"]["sha256"] for manifest in manifests} == {
         hashlib.sha256(run.output.read_bytes()).hexdigest()
     }

@@ -114,9 +114,9 @@ def test_restarts_are_bounded(managed, vllm):
     assert len(vllm.starts) == 2
 
 
-def test_its_socket_is_private_and_it_dies_with_a_killed_run(prefect_api, vllm, model, tmp_path):
+def test_its_socket_is_private_and_it_dies_with_a_killed_run(vllm, model, tmp_path):
     source = write_rows(tmp_path / "in.jsonl", reviews(20))
-    args = ["run", "--input", source, "--input-column", "text", "--model", model]
+    args = ["run", "--input", source, "--input-column", "text", "--model", model, "--no-prefect"]
     with start_rowmill(*args, env={"FAKE_VLLM_DELAY": "600"}) as process:
         wait_for(lambda: vllm.bodies)
         argv = vllm.starts[0]["argv"]

@@ -114,7 +114,7 @@ def test_greedy_decoding_warns_of_what_it_ignores(infer, server, options, ignore
 def test_checkpoints_come_at_least_every_fraction_of_the_rows(infer, server, tmp_path, monkeypatch):
     sizes, add = [], ModelCache.add
     monkeypatch.setattr(ModelCache, "add", lambda *args: sizes.append(len(args[1])) or add(*args))
-    monkeypatch.setattr("rowmill.executors.online.sender.ConcurrencyLimiter", lambda most: ConcurrencyLimiter(1))
+    monkeypatch.setattr("rowmill.executors.online.executor.ConcurrencyLimiter", lambda most: ConcurrencyLimiter(1))
     write_rows(tmp_path / "in.jsonl", [{"input": str(number)} for number in range(40)])
     infer("--checkpoint_every 0.1 --do_sample --top_k -1")
     assert (sum(sizes), max(sizes)) == (40, 4)
@@ -172,10 +172,10 @@ def test_hf_classifies_in_batches_of_the_given_size_as_transformers_does(infer, 
 
 
 def test_hf_generates_and_infer_batch_size_reports_a_size_without_writing(infer, tmp_path, monkeypatch):
-    from rowmill.cli.tune import tune_job
+    from rowmill.pipeline.tuning import tune_job
 
     folder = save_untrained(tmp_path / "gen", "llama", **SMALL)
-    monkeypatch.setattr("rowmill.cli.tune.tune_job", lambda job, most: tune_job(job, most, seconds=0))
+    monkeypatch.setattr("rowmill.pipeline.tuning.tune_job", lambda job, most: tune_job(job, most, seconds=0))
     printed = infer("--max_new_tokens 3", "infer_batch_size --batch_size_high 2 --model_kind gen", folder)
     assert re.search(r"Largest batch .*: 2 or more\nFastest batch size: [12]\.", printed)
     assert not (tmp_path / "in_output.jsonl").exists()

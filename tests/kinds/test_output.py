@@ -9,10 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from aiohttp import web
 
+import rowmill
 from rowmill import BadJob, Job, RowmillError
-from rowmill.modes import create_mode
+from rowmill.job.split import output_settings
 from rowmill.output.formatters import load_formatter
-from rowmill.types import Model
+from rowmill.types import Failure, Model
+from support.parts import mode_of
 from support.rows import read_rows, reviews
 from support.server import error, prompt_of, saying
 
@@ -23,15 +25,16 @@ ANSWER = {"error": None, "finish_reason": "stop", "prompt_tokens": 2, "completio
 
 def formatter(**fields):
     job = Job(input="in.csv", model="m", **fields)
-    return load_formatter(create_mode(job, Model("openai", "m"), pa.schema({"input": pa.string()}), Path()))
+    loaded = load_formatter(output_settings(job), mode_of(job, Model("openai", "m"), pa.schema({"input": pa.string()})))
+    return loaded and (lambda row, answer, failure=None: loaded(row, answer, failure))
 
 
 def logged(run):
     return [entry for part in sorted(run.folder.glob("out.jsonl.payloads/*.jsonl")) for entry in read_rows(part)]
 
 
-def test_the_example_formatter_is_found_beside_its_job(flow, server, tmp_path):
-    flow(Job.from_file(EXAMPLE, url=server.url, output=tmp_path / "out.jsonl"))
+def test_the_example_formatter_is_found_beside_its_job(server, tmp_path):
+    rowmill.run(EXAMPLE, url=server.url, output=tmp_path / "out.jsonl")
     question = "What colour is grass?"
     assert read_rows(tmp_path / "out.jsonl")[1] == {
         "id": "smollm2-2",
@@ -91,7 +94,8 @@ def test_request_response_has_a_response_or_an_error():
         "request": row,
         "response": {"output": "b", "finish_reason": "stop", "prompt_tokens": 2, "completion_tokens": 3},
     }
-    assert record(row, ANSWER | {"output": None, "error": "too long: x"}) == {"request": row, "error": "too long: x"}
+    failed = record(row, ANSWER | {"output": None, "error": "too long: x"}, Failure("too long", "x"))
+    assert failed == {"request": row, "error": "too long: x"}
 
 
 def test_openai_batch_gives_generated_text_and_embeddings_openais_bodies():

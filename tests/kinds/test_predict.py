@@ -8,11 +8,12 @@ from aiohttp import web
 
 from rowmill import BadJob, Job
 from rowmill._util.files import Location
-from rowmill.engines import create_engine
 from rowmill.engines.pinning import pin_model
 from rowmill.errors import EngineDown, RetryLater, RowError
+from rowmill.job.split import engine_settings
 from rowmill.store import Store
 from rowmill.types import Request
+from support.parts import engine_of
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -38,7 +39,7 @@ def predict(run, model_server):
 def engine(model_server, tmp_path):
     def create(**fields):
         job = Job(**{"input": "in.csv", "mode": "predict", "url": model_server.url, "model": "m"} | fields)
-        return create_engine(job, pin_model(job, Store(Location.of(tmp_path))))
+        return engine_of(job, pin_model(engine_settings(job), Store(Location.of(tmp_path))))
 
     return create
 
@@ -52,7 +53,9 @@ def ask(engine, rows, batch=(1,), **rest):
         async with engine:
             return await asyncio.gather(*(engine.infer(Request(body, body)) for body in bodies), return_exceptions=True)
 
-    return [result if isinstance(result, Exception) else json.loads(result.payload) for result in asyncio.run(run())]
+    return [
+        result if isinstance(result, Exception) else json.loads(result.output.json) for result in asyncio.run(run())
+    ]
 
 
 def test_a_bad_row_fails_alone_and_is_retried_alone(predict, run, model_server):

@@ -1,21 +1,21 @@
 import asyncio
 import json
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
 from aiohttp import web
 
 from rowmill import BadJob, Job
-from rowmill.engines import create_engine
-from rowmill.engines.openai.codecs import create_endpoint
+from rowmill.engines.openai.codecs.base import Target
+from rowmill.engines.openai.codecs.raw import RawCodec
 from rowmill.engines.pinning import pin_model
 from rowmill.errors import RetryLater, RowError
-from rowmill.modes import create_mode
+from rowmill.job.split import engine_settings
 from rowmill.plan.keys import key_of
 from rowmill.store.store import digest_of
 from rowmill.types import Model, Request
 from support.fake_vllm import FakeVllm
+from support.parts import engine_of, mode_of
 from support.server import error, prompt_of
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "temperature": 0}
@@ -34,20 +34,20 @@ def raw(run, server):
 
 def bound(row, **fields):
     job = Job(**{"input": "in.jsonl", "mode": "raw"} | fields)
-    model = pin_model(job, None) if job.url else Model("vllm", "m")
-    return job, model, create_mode(job, model, pa.schema(dict.fromkeys(row, pa.null())), Path())
+    model = pin_model(engine_settings(job), None) if job.url else Model("vllm", "m")
+    return job, model, mode_of(job, model, pa.schema(dict.fromkeys(row, pa.null())))
 
 
 def target(row, **fields):
-    job, model, mode = bound(row, **fields)
-    endpoint = create_endpoint(job, model, None)
-    address, mark, query = endpoint.base_url(job.url or "").partition("?")
-    return address + endpoint._paths[mode.draft(row).route] + mark + query
+    job, _, mode = bound(row, **fields)
+    codec = RawCodec(mode.settings.requests, Target(None, tuple(job.urls)))
+    address, mark, query = codec.base_url(job.url or "").partition("?")
+    return address + codec.encode(Request(b"", b"{}", mode.render(row).route)).path + mark + query
 
 
 def key(row, **fields):
     _, model, mode = bound(row, **fields)
-    return key_of(digest_of([model.identity, mode.settings]).encode(), mode.draft(row))
+    return key_of(digest_of([model.identity, mode.key_settings]).encode(), mode.render(row))
 
 
 def test_each_line_is_posted_as_it_is_and_keeps_its_ignored_fields(raw, run, server):
@@ -215,8 +215,8 @@ def test_a_raw_key_holds_still():
 )
 def test_any_json_is_an_answer_unless_it_says_that_it_is_none(server, reply, expected):
     async def ask():
-        async with create_engine(*bound(CHAT, url=server.url)[:2]) as engine:
-            return (await engine.infer(Request(b"", b"{}"))).payload
+        async with engine_of(*bound(CHAT, url=server.url)[:2]) as engine:
+            return (await engine.infer(Request(b"", b"{}"))).output.json
 
     server.fault = lambda body: web.Response(body=reply)
     if isinstance(expected, bytes):
@@ -231,4 +231,4 @@ def test_any_json_is_an_answer_unless_it_says_that_it_is_none(server, reply, exp
 )
 def test_a_job_that_would_alter_bodies_or_mix_paths_is_refused(fields):
     with pytest.raises(BadJob):
-        create_engine(*bound(CHAT, **{"url": HOST} | fields)[:2])
+        engine_of(*bound(CHAT, **{"url": HOST} | fields)[:2])

@@ -2,7 +2,6 @@
 
 import json
 from datetime import date
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -12,8 +11,9 @@ from rowmill import BadJob, InputRefused, Job
 from rowmill.data import JSON
 from rowmill.engines.kserve.metadata import _read, locate
 from rowmill.errors import RowError
-from rowmill.modes import create_mode
+from rowmill.job.split import engine_settings
 from rowmill.types import Model
+from support.parts import mode_of
 
 
 def job(url="http://127.0.0.1:1", model="m", **tensors):
@@ -22,11 +22,11 @@ def job(url="http://127.0.0.1:1", model="m", **tensors):
 
 def mode(row, metadata=None, **tensors):
     model = Model("kserve", "m", metadata=_read(metadata or {}))
-    return create_mode(job(**tensors), model, pa.Table.from_pylist([row]).schema, Path())
+    return mode_of(job(**tensors), model, pa.Table.from_pylist([row]).schema)
 
 
 def sent(row, metadata=None, **tensors):
-    return json.loads(mode(row, metadata, **tensors).draft(row).body)
+    return json.loads(mode(row, metadata, **tensors).render(row).body)
 
 
 def tensor(name, datatype, shape, data=None, **parameters):
@@ -155,7 +155,7 @@ def test_tensors_that_contradict_themselves_are_refused(tensors):
 def test_a_cell_that_the_datatype_cannot_hold_fails_its_row(datatype, cell, message):
     predict = mode({"a": 1, "b": 1}, takes(tensor("x", datatype, [-1, 2])))
     with pytest.raises(RowError, match=f"^invalid input: .*{message}"):
-        predict.draft({"a": cell, "b": 1})
+        predict.render({"a": cell, "b": 1})
 
 
 def test_a_cell_of_another_shape_is_not_folded_into_the_right_one():
@@ -165,7 +165,7 @@ def test_a_cell_of_another_shape_is_not_folded_into_the_right_one():
 
 
 def test_a_row_without_values_has_nothing_to_ask():
-    assert mode({"a": 1, "b": 1}).draft({"a": None}) is None
+    assert mode({"a": 1, "b": 1}).render({"a": None}) is None
 
 
 ANSWER = b'{"label":[1],"scores":[0.5]}'
@@ -216,10 +216,10 @@ def test_declaring_or_reordering_outputs_asks_the_same():
     ],
 )
 def test_a_url_may_go_any_part_of_the_way(tail, fields, path):
-    assert locate(job(f"http://127.0.0.1:1{tail}", **fields)) == (["http://127.0.0.1:1"], path)
+    assert locate(engine_settings(job(f"http://127.0.0.1:1{tail}", **fields))) == (["http://127.0.0.1:1"], path)
 
 
 @pytest.mark.parametrize(("tail", "model"), [("", None), ("/v2/models/other", "m")])
 def test_a_model_must_be_named_once(tail, model):
     with pytest.raises(BadJob, match="model"):
-        locate(job(f"http://127.0.0.1:1{tail}", model))
+        locate(engine_settings(job(f"http://127.0.0.1:1{tail}", model)))

@@ -1,8 +1,6 @@
 import asyncio
-import subprocess
-import sys
+import shutil
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,31 +8,10 @@ import transformers
 
 from rowmill.engines.transformers.sizing import BatchLimits
 from rowmill.errors import BadJob, EngineDown
-from support.models import SENTENCES, SMALL, ask, engine_for, request, save_untrained
+from support.models import SENTENCES, ask, engine_for, request, texts
 
 BODIES = [{"prompt": [100 + row] * 10} for row in range(16)]
 SHORT = {"max_tokens": 2}
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return save_untrained(tmp_path_factory.mktemp("tiny"), "llama", **SMALL)
-
-
-@pytest.fixture
-def before_each_pass(monkeypatch):
-    """Calls a function with the token ids of each pass through the model."""
-
-    def install(function):
-        forward = transformers.LlamaModel.forward
-
-        def watched(self, input_ids, **others):
-            function(input_ids)
-            return forward(self, input_ids, **others)
-
-        monkeypatch.setattr(transformers.LlamaModel, "forward", watched)
-
-    return install
 
 
 @pytest.mark.parametrize(
@@ -46,6 +23,7 @@ def before_each_pass(monkeypatch):
         ({"engine_options": {"device": "gpu"}}, "Use auto, cpu, mps, cuda"),
         ({"engine_options": {"batch_size": 0}}, "batch_size cannot be 0"),
         ({"engine_options": {"mm_processor_kwargs": {"size": 1}}}, "no effect without image_column"),
+        ({"mode": "embed", "engine_options": {"default_chat_template_kwargs": {"a": 1}}}, "no effect in mode embed"),
         ({"output_schema": {"type": "object"}, "sampling": {"ignore_eos": True}}, "ignore_eos would go on past"),
     ],
 )
@@ -79,8 +57,8 @@ def test_a_models_own_code_is_not_run_unless_the_job_trusts_it(tmp_path):
         ask(tmp_path, [])
 
 
-def test_torn_weights_stop_the_run_with_the_cause(tmp_path):
-    folder = save_untrained(tmp_path, "llama", **SMALL)
+def test_torn_weights_stop_the_run_with_the_cause(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"torn")
     with pytest.raises(EngineDown, match=r"transformers cannot load .*header"):
         ask(folder, [], sampling=SHORT)
@@ -90,7 +68,7 @@ def test_dtype_sets_the_precision_of_the_model(tiny):
     single, half = (
         ask(tiny, [{"text": "A mill"}], mode="embed", engine_options={"dtype": d})[0] for d in ("auto", "bf16")
     )
-    single, half = (torch.frombuffer(bytearray(answer.payload), dtype=torch.float32) for answer in (single, half))
+    single, half = (torch.from_numpy(reply.output.vector) for reply in (single, half))
     assert half.equal(half.bfloat16().float())
     assert not single.equal(single.bfloat16().float())
 
@@ -145,7 +123,7 @@ def test_a_row_that_has_ended_is_answered_while_its_batch_goes_on_and_leaving_st
             leaving.wait(60)
 
     async def run():
-        async with engine_for(tiny, sampling={"max_tokens": 100, "stop": first.payload[2:-2].decode()}) as engine:
+        async with engine_for(tiny, sampling={"max_tokens": 100, "stop": texts([first])}) as engine:
             quick, endless = (asyncio.create_task(engine.infer(request(body))) for body in BODIES[:2])
             assert (await quick).completion_tokens == 1
             asyncio.get_running_loop().call_soon(leaving.set)
@@ -158,16 +136,27 @@ def test_a_row_that_has_ended_is_answered_while_its_batch_goes_on_and_leaving_st
     assert not [thread for thread in threading.enumerate() if thread.name in ("rowmill-model", "rowmill-tokenizer")]
 
 
-def test_torch_loads_only_on_entering_and_the_libraries_print_nothing(tiny):
-    script = f"""
-import sys
-from support.models import ask, engine_for
-engine_for({str(tiny)!r})
-assert "torch" not in sys.modules and "transformers" not in sys.modules
-print(*map(type, ask({str(tiny)!r}, [{{"prompt": "Hi"}}, {{"prompt": "a " * 9000}}], sampling={SHORT})))
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert (done.stderr, done.stdout) == ("", "<class 'rowmill.types.Answer'> <class 'rowmill.errors.RowError'>\n")
+def test_leaving_stops_a_sentence_transformers_model_at_its_next_layer(sentence_model, monkeypatch):
+    layers, started, leaving = [], threading.Event(), threading.Event()
+    forward = transformers.BertLayer.forward
+
+    def slow(layer, *arguments, **others):
+        layers.append(layer)
+        started.set()
+        leaving.wait(60)
+        return forward(layer, *arguments, **others)
+
+    async def run():
+        async with engine_for(sentence_model, mode="embed") as engine:
+            reply = asyncio.create_task(engine.infer(request({"text": "A mill"})))
+            await asyncio.to_thread(started.wait, 60)
+            asyncio.get_running_loop().call_soon(leaving.set)
+        with pytest.raises(EngineDown):
+            await reply
+
+    monkeypatch.setattr(transformers.BertLayer, "forward", slow)
+    asyncio.run(run())
+    assert len(layers) == 1
 
 
 def test_rows_of_like_length_go_together_and_the_oldest_is_never_passed_over():

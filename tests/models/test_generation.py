@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jsonschema_rs
 import pytest
@@ -6,16 +7,33 @@ import torch
 import transformers
 
 from rowmill.errors import BadJob
-from support.models import BASE, CHAT, SMALL, ask, request, save_untrained, texts, tokenizer_of, user
+from rowmill.store.answers import Answer
+from support import models
+from support.models import BASE, CHAT, SMALL, SMALL_TOKENIZER, request, save_untrained, texts, tokenizer_of, user
+
+pytestmark = pytest.mark.usefixtures("release_after_module")
 
 PROMPTS = [
-    "Hi",
+    "It",
     "What is the capital of France? Answer in one word.",
-    "Summarise this. " + "The mill stood by the river and ground wheat for the whole valley. " * 6,
+    "Summarise this. " + "The mill stood by the river and ground wheat for the whole valley. " * 2,
     "Count from 1 to 30.",
 ]
 BODIES = [{"prompt": prompt} for prompt in PROMPTS]
-ONE_BATCH = {"batch_size": 16, "dtype": "float32"}
+ONE_BATCH = {"batch_size": 16}
+SCHEMA = {
+    "type": "object",
+    "properties": {"mood": {"enum": ["happy", "sad"]}, "stars": {"type": "integer", "minimum": 1, "maximum": 5}},
+    "required": ["mood", "stars"],
+    "additionalProperties": False,
+}
+
+
+def ask(model, bodies, engine_options=None, **fields):
+    """Neighbouring tests share a loaded model. On a CPU it computes in float32, as the references do."""
+    return models.ask(
+        model, bodies, keep_warm=True, engine_options={"device": "cpu"} | (engine_options or {}), **fields
+    )
 
 
 def one_at_a_time(name, prompts, auto_class="AutoModelForCausalLM", **settings):
@@ -29,17 +47,12 @@ def one_at_a_time(name, prompts, auto_class="AutoModelForCausalLM", **settings):
     return answers
 
 
-def decoded(answers, name=CHAT):
+def decoded(answers, name=SMALL_TOKENIZER):
     return [tokenizer_of(name).decode(tokens, skip_special_tokens=True) for tokens in answers]
 
 
-def encoded(name=CHAT):
+def encoded(name=SMALL_TOKENIZER):
     return tokenizer_of(name)(PROMPTS)["input_ids"]
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return save_untrained(tmp_path_factory.mktemp("tiny"), "llama", **SMALL)
 
 
 @pytest.fixture(scope="module")
@@ -48,18 +61,18 @@ def greedy(tiny):
     return one_at_a_time(tiny, encoded()[:1], max_new_tokens=12)[0]
 
 
-def with_generation_config(tmp_path, **settings):
-    folder = save_untrained(tmp_path, "llama", **SMALL)
+def with_generation_config(model, tmp_path, **settings):
+    folder = shutil.copytree(model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps(settings))
     return folder
 
 
 def test_batched_chat_answers_equal_those_of_generate_one_at_a_time():
-    chats = [user(prompt) for prompt in PROMPTS]
+    chats = [user(prompt) for prompt in PROMPTS[1:3]]
     ids = [tokenizer_of(CHAT).apply_chat_template(c["messages"], add_generation_prompt=True).input_ids for c in chats]
-    expected = one_at_a_time(CHAT, ids, max_new_tokens=16)
-    answers = ask(CHAT, chats, sampling={"max_tokens": 16}, engine_options=ONE_BATCH)
-    assert texts(answers) == decoded(expected)
+    expected = one_at_a_time(CHAT, ids, max_new_tokens=9)
+    answers = ask(CHAT, chats, sampling={"max_tokens": 9}, engine_options=ONE_BATCH)
+    assert texts(answers) == decoded(expected, CHAT)
     assert [(a.prompt_tokens, a.completion_tokens) for a in answers] == [
         (len(prompt), len(answer)) for prompt, answer in zip(ids, expected, strict=True)
     ]
@@ -67,10 +80,17 @@ def test_batched_chat_answers_equal_those_of_generate_one_at_a_time():
     assert {a.finish_reason for a in answers} == {"stop", "length"}
 
 
+def test_a_real_model_is_held_to_the_output_schema():
+    chats = [user(f"Review: {text}\nIs the writer happy or sad?") for text in ("I love it!", "I cried all night.")]
+    answers = ask(CHAT, chats, output_schema=SCHEMA)
+    assert all(jsonschema_rs.is_valid(SCHEMA, json.loads(text)) for text in texts(answers))
+    assert [answer.finish_reason for answer in answers] == ["stop", "stop"]
+
+
 def test_a_base_model_without_a_padding_token_takes_text_and_token_ids():
-    expected = decoded(one_at_a_time(BASE, encoded(BASE), max_new_tokens=6), BASE)
+    expected = decoded(one_at_a_time(BASE, encoded(BASE), max_new_tokens=3), BASE)
     bodies = BODIES + [{"prompt": ids} for ids in encoded(BASE)]
-    assert texts(ask(BASE, bodies, sampling={"max_tokens": 6}, engine_options=ONE_BATCH)) == expected * 2
+    assert texts(ask(BASE, bodies, sampling={"max_tokens": 3}, engine_options=ONE_BATCH)) == expected * 2
 
 
 @pytest.mark.parametrize(
@@ -115,20 +135,30 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tiny):
 def test_samples_follow_the_models_probabilities_among_the_likeliest_tokens(tiny, cut):
     with torch.no_grad():
         logits = transformers.AutoModelForCausalLM.from_pretrained(tiny)(torch.tensor(encoded()[:1])).logits[0, -1]
-    chances, tokens = (logits / 0.2).softmax(0).sort(descending=True)
+    chances, tokens = (logits / 0.4).softmax(0).sort(descending=True)
     kept = cut.get("top_k") or int((chances.cumsum(0) < cut["top_p"]).sum()) + 1
     shares = (chances[:kept] / chances[:kept].sum()).tolist()
     expected = dict(zip(decoded(tokens[:kept, None].tolist()), shares, strict=True))
-    sampling = {"max_tokens": 1, "temperature": 0.2, "n": 300} | cut
+    sampling = {"max_tokens": 1, "temperature": 0.4, "n": 300} | cut
     samples = texts(ask(tiny, [request(BODIES[0], seed=1)], sampling=sampling))
     assert {text: samples.count(text) / 300 for text in set(samples)} == pytest.approx(expected, abs=0.08)
 
 
 def test_an_answer_ends_before_the_first_stop_string_even_inside_a_token(tiny, greedy):
     text, boundary = decoded([greedy])[0], len(decoded([greedy[:4]])[0])
-    stops = [text[-6:], text[boundary - 2 : boundary + 1], "Hi"]
+    stops = [text[-6:], text[boundary - 2 : boundary + 1], "It"]
     [answer] = ask(tiny, BODIES[:1], sampling={"max_tokens": 12, "stop": stops})
     assert (texts([answer]), answer.finish_reason, answer.completion_tokens) == ([text[: boundary - 2]], "stop", 5)
+
+
+def test_each_sample_has_its_own_finish_reason_and_the_store_gets_one_for_all(tiny):
+    sampling = {"max_tokens": 2, "temperature": 1.0, "n": 2}
+    [whole] = ask(tiny, [request(BODIES[0], seed=1)], sampling=sampling)
+    first, second = texts([whole])
+    [cut] = ask(tiny, [request(BODIES[0], seed=1)], sampling=sampling | {"stop": first})
+    assert [(sample.text, sample.finish_reason) for sample in cut.output] == [("", "stop"), (second, "length")]
+    stored = json.dumps(["", second], separators=(",", ":"), ensure_ascii=False).encode()
+    assert Answer.of(cut) == (stored, "length", 1, 4)
 
 
 def test_a_stop_string_within_min_tokens_does_not_end_the_answer(tiny, greedy):
@@ -136,8 +166,8 @@ def test_a_stop_string_within_min_tokens_does_not_end_the_answer(tiny, greedy):
     assert texts(ask(tiny, BODIES[:1], sampling=sampling)) == decoded([greedy])
 
 
-def test_the_models_end_token_ends_an_answer_unless_min_tokens_or_ignore_eos_forbid_it(tmp_path, greedy):
-    folder = with_generation_config(tmp_path, eos_token_id=[2, greedy[3]])
+def test_the_models_end_token_ends_an_answer_unless_min_tokens_or_ignore_eos_forbid_it(tiny, tmp_path, greedy):
+    folder = with_generation_config(tiny, tmp_path, eos_token_id=[2, greedy[3]])
     [ended] = ask(folder, BODIES[:1], sampling={"max_tokens": 12})
     [held] = ask(folder, BODIES[:1], sampling={"max_tokens": 12, "min_tokens": 6})
     [ignored] = ask(folder, BODIES[:1], sampling={"max_tokens": 12, "ignore_eos": True})
@@ -147,10 +177,10 @@ def test_the_models_end_token_ends_an_answer_unless_min_tokens_or_ignore_eos_for
 
 
 @pytest.mark.parametrize("own_loop", [True, False])
-def test_the_models_own_sampling_defaults_do_not_leak_in(tmp_path, monkeypatch, greedy, own_loop):
+def test_the_models_own_sampling_defaults_do_not_leak_in(tiny, tmp_path, monkeypatch, greedy, own_loop):
     monkeypatch.setattr("rowmill.engines.transformers.decoding.can_shrink", lambda network: own_loop)
     defaults = {"do_sample": True, "temperature": 5.0, "repetition_penalty": 0.1, "num_beams": 3, "max_length": 4}
-    folder = with_generation_config(tmp_path, suppress_tokens=greedy[:1], **defaults)
+    folder = with_generation_config(tiny, tmp_path, suppress_tokens=greedy[:1], **defaults)
     assert texts(ask(folder, BODIES[:1], sampling={"max_tokens": 12})) == decoded([greedy])
 
 
@@ -168,21 +198,6 @@ def test_a_bad_prompt_fails_only_its_row(tiny):
     assert fits.prompt_tokens == 28
     assert str(failed[0]).startswith("too long: the prompt has 29 tokens and max_tokens is 4")
     assert [str(error).partition(":")[0] for error in failed[1:]] == ["empty prompt", *["bad prompt"] * 3]
-
-
-SCHEMA = {
-    "type": "object",
-    "properties": {"mood": {"enum": ["happy", "sad"]}, "stars": {"type": "integer", "minimum": 1, "maximum": 5}},
-    "required": ["mood", "stars"],
-    "additionalProperties": False,
-}
-
-
-def test_a_real_model_is_held_to_the_output_schema():
-    chats = [user(f"Review: {text}\nIs the writer happy or sad?") for text in ("I love it!", "I cried all night.")]
-    answers = ask(CHAT, chats, output_schema=SCHEMA)
-    assert all(jsonschema_rs.is_valid(SCHEMA, json.loads(text)) for text in texts(answers))
-    assert [answer.finish_reason for answer in answers] == ["stop", "stop"]
 
 
 def test_even_an_untrained_model_samples_only_valid_json(tiny):

@@ -14,15 +14,23 @@ from PIL import Image
 
 from rowmill.errors import BadJob, RowError
 from rowmill.job import Job
+from rowmill.job.split import mode_settings
 from rowmill.media.images import ImageResolver, inline_images
 from support.models import VISION, ask, request, texts
 from support.pictures import COLOUR_QUESTION, data_url, picture
+
+pytestmark = pytest.mark.usefixtures("release_after_module")
 
 RED, BLUE = picture("red"), picture("blue")
 
 
 def digest(content):
     return hashlib.sha256(content).hexdigest()
+
+
+def resolver_for(scratch, **fields):
+    settings = mode_settings(Job(model="any", **fields))
+    return ImageResolver(settings.images, settings.input, scratch)
 
 
 def message(digests, text="Describe it."):
@@ -47,10 +55,11 @@ def sent(data, tmp_path):
     """The images that a server would get for a cell."""
 
     def send(cell, meanwhile=lambda: None, **fields):
-        job = Job(**{"input": str(data / "rows.csv"), "model": "any", "image_column": "image"} | fields)
-        digests, attachments = ImageResolver(job, tmp_path / "scratch").resolve(cell)
+        fields = {"input": str(data / "rows.csv"), "image_column": "image"} | fields
+        digests, attachments = resolver_for(tmp_path / "scratch", **fields).resolve(cell)
         meanwhile()
-        parts = inline_images(message(digests), attachments, job)[0]["content"][:-1]
+        settings = mode_settings(Job(model="any", **fields)).images
+        parts = inline_images(message(digests), attachments, settings)[0]["content"][:-1]
         return [base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in parts]
 
     return send
@@ -91,7 +100,7 @@ def test_an_image_is_known_by_its_content_however_the_cell_gives_it(data, tmp_pa
         {"bytes": RED, "path": "its-old-name.png"},
         {"bytes": None, "path": "pictures/red [1].png"},
     ]
-    resolver = ImageResolver(Job(input=str(data / "rows.csv"), model="any"), tmp_path / "scratch")
+    resolver = resolver_for(tmp_path / "scratch", input=data / "rows.csv")
     assert [resolver.resolve(cell)[0] for cell in cells] == [[digest(RED)]] * len(cells)
     assert [sent(cell) for cell in cells] == [[RED]] * len(cells)
 
@@ -185,7 +194,7 @@ def test_images_beside_an_input_on_a_named_host_are_read_from_that_host(tmp_path
 
 def test_images_that_were_read_ahead_are_not_read_again(web, data, tmp_path):
     url, asked = web
-    resolver = ImageResolver(Job(input=data / "rows.csv", model="any", image_access={"web": True}), tmp_path)
+    resolver = resolver_for(tmp_path, input=data / "rows.csv", image_access={"web": True})
     cells = [f"{url}/1.png", [{"path": f"{url}/2.png"}, BLUE], None, f"{url}/gone.png"]
     resolver.read_ahead(cells)
     assert sorted(asked) == ["/1.png", "/2.png", "/gone.png"]
@@ -239,20 +248,21 @@ def test_a_server_gets_what_a_viewer_shows(sent):
 
 def test_smolvlm_names_colours_while_a_torn_image_and_an_overlong_row_fail_alone(data, tmp_path):
     fields = {"input": str(data / "rows.csv"), "image_column": "image", "sampling": {"max_tokens": 4}}
-    resolver = ImageResolver(Job(model=VISION, **fields), tmp_path / "scratch")
+    resolver = resolver_for(tmp_path / "scratch", **fields)
 
     def asking(cell, text=COLOUR_QUESTION):
         digests, attachments = resolver.resolve(cell)
         return request({"messages": message(digests, text)}, attachments=attachments)
 
     requests = [asking("pictures/red [1].png"), asking(BLUE), asking(RED[:-40]), asking([RED] * 3), asking(None, "Hi")]
-    options = {"mm_processor_kwargs": {"do_image_splitting": False}, "max_model_len": 200, "batch_size": 4}
-    red, blue, torn, overlong, plain = ask(VISION, requests, engine_options=options, **fields)
+    # A quarter of the usual pixels, and so of an image's 64 tokens.
+    processor = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
+    options = {"mm_processor_kwargs": processor, "max_model_len": 64, "batch_size": 4}
+    red, blue, torn, overlong, plain = ask(VISION, requests, keep_warm=True, engine_options=options, **fields)
     assert [text.strip(" .").lower() for text in texts([red, blue])] == ["red", "blue"]
-    assert 64 < red.prompt_tokens < 128
+    assert plain.prompt_tokens < 16 and 32 < red.prompt_tokens < 48
     assert str(torn).startswith("broken image:")
     assert str(overlong).startswith("too long:")
-    assert plain.prompt_tokens < 16
 
 
 def test_a_processor_option_that_would_be_ignored_is_refused():

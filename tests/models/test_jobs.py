@@ -1,4 +1,4 @@
-"""Classify, embed and image jobs through the whole flow, and `rowmill tune`."""
+"""Classify, embed and image jobs from start to end, and `rowmill tune`."""
 
 import base64
 import json
@@ -16,10 +16,12 @@ import transformers
 from aiohttp import web
 from click.testing import CliRunner
 
+import rowmill
 from rowmill import Job
 from rowmill.cli import main
-from rowmill.cli.tune import describe, tune_job
+from rowmill.cli.tune import describe
 from rowmill.errors import BadJob
+from rowmill.pipeline.tuning import tune_job
 from support.models import SMALL, save_untrained
 from support.pictures import data_url, picture
 from support.rows import read_rows, write_rows
@@ -28,15 +30,17 @@ from support.server import error
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def test_the_classify_example_labels_its_reviews(flow, tmp_path):
-    flow(Job.from_file(EXAMPLES / "classify" / "job.yaml", output=str(tmp_path / "out.jsonl")))
+def test_the_classify_example_labels_its_reviews(tmp_path):
+    rowmill.run(Job.from_file(EXAMPLES / "classify" / "job.yaml", output=str(tmp_path / "out.jsonl")))
     rows = read_rows(tmp_path / "out.jsonl")
     assert [row["sentiment"] for row in rows] == ["POSITIVE", "NEGATIVE"] * 4
     assert [sum(row["sentiment_probabilities"]) for row in rows] == pytest.approx([1] * 8)
 
 
-def test_the_embed_example_puts_articles_on_one_subject_side_by_side(flow, tmp_path):
-    flow(Job.from_file(EXAMPLES / "embed" / "job.yaml", output=str(tmp_path / "out.parquet"), engine="transformers"))
+def test_the_embed_example_puts_articles_on_one_subject_side_by_side(tmp_path):
+    rowmill.run(
+        Job.from_file(EXAMPLES / "embed" / "job.yaml", output=str(tmp_path / "out.parquet"), engine="transformers")
+    )
     column = pq.read_table(tmp_path / "out.parquet")["vector"]
     assert column.type.value_type == pa.float32()
     vectors = np.array(column.to_pylist())

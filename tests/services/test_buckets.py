@@ -14,6 +14,11 @@ from support.soak import soak
 pytestmark = pytest.mark.services
 
 
+@pytest.fixture
+def run(run_flow):
+    return run_flow
+
+
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
     with s3_bucket(tmp_path_factory.mktemp("s3")) as bucket:

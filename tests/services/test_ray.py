@@ -16,7 +16,7 @@ import pytest
 
 from rowmill import BadJob
 from rowmill.errors import EngineDown
-from rowmill.executors import watching
+from rowmill.pipeline.events import listening, on_progress
 from support import slotted_vllm
 from support.fake_vllm import is_alive
 from support.models import CHAT
@@ -26,6 +26,11 @@ from support.rows import reviews, write_rows
 from support.server import error
 
 pytestmark = pytest.mark.services
+
+
+@pytest.fixture
+def run(run_flow):
+    return run_flow
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +143,7 @@ def test_a_real_model_gives_the_same_output_as_without_ray(run, cluster):
 
 def test_each_replica_has_gpus_of_its_own_and_a_stretch_of_the_plan(run, engines, caplog):
     rows, seen = numbered(400, lambda _: True), []
-    with caplog.at_level(logging.INFO, "rowmill"), watching(lambda progress: seen.append(progress.done)):
+    with caplog.at_level(logging.INFO, "rowmill"), listening(on_progress(lambda progress: seen.append(progress.done))):
         running = engines.start(rows)
         engines.wait_for(running, lambda: len(engines.asked) == 4)
         engines.go()
@@ -189,7 +194,7 @@ def test_a_node_killed_mid_run_costs_only_what_it_had_not_stored(run, engines, c
     assert capfd.readouterr().out == ""
 
 
-def test_ray_restarts_a_replica_that_dies_during_the_probe(run, engines):
+def test_ray_restarts_a_replica_that_dies_during_the_canary(run, engines):
     rows = numbered(30, lambda number: number == 29)
     running = engines.start(rows, cluster={"replicas": 1}, checks={})
     engines.wait_for(running, lambda: len(stored(run)) == 29)

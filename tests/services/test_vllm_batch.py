@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from rowmill import Job
-from rowmill.engines import create_engine
 from rowmill.types import Model
 from support import vllm
+from support.parts import engine_of
 from support.rows import read_rows, write_rows
 
 pytestmark = pytest.mark.services
@@ -25,7 +25,7 @@ def shared_vllm(tmp_path_factory):
     """Starts the managed vLLM once, and makes the `vllm` command of later runs a link to its socket."""
     assert os.path.exists(vllm.EXECUTABLE), "vLLM is missing: run `make test-services`"
     job = Job(input="unused.jsonl", mode="raw", model=vllm.CHAT_MODEL, engine_options=OPTIONS)
-    engine = create_engine(job, Model("vllm", vllm.CHAT_MODEL))
+    engine = engine_of(job, Model("vllm", vllm.CHAT_MODEL))
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         for name, value in vllm.TEST_ENV.items():
             patch.setenv(name, value)

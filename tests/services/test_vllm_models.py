@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from rowmill import Job
-from rowmill.engines import create_engine
+from rowmill.job.settings import ImageSettings, InputSettings
 from rowmill.media.images import ImageResolver
 from rowmill.types import Model
 from support.models import SENTENCES, VISION, request, texts, tokenizer_of
+from support.parts import engine_of
 from support.pictures import COLOUR_QUESTION, picture
 from support.rows import read_rows, write_rows
 
@@ -22,7 +23,7 @@ EXACT = {"enforce_eager": True, "dtype": "float32"}
 
 
 def engine(name, model, **fields):
-    return create_engine(Job(**{"input": "unused.csv", "model": model} | fields), Model(name, model))
+    return engine_of(Job(**{"input": "unused.csv", "model": model} | fields), Model(name, model))
 
 
 async def answers(running, requests):
@@ -86,8 +87,8 @@ def test_vllm_and_a_server_embed_as_sentence_transformers_does():
 
     truncated, (*served, overlong) = asyncio.run(run())
     expected = SentenceTransformer(SENTENCES).encode([*TEXTS, LONG])
-    np.testing.assert_allclose([np.frombuffer(answer.payload, "<f4") for answer in truncated], expected, atol=1e-4)
-    np.testing.assert_allclose([np.frombuffer(answer.payload, "<f4") for answer in served], expected[:-1], atol=1e-4)
+    np.testing.assert_allclose([answer.output.vector for answer in truncated], expected, atol=1e-4)
+    np.testing.assert_allclose([answer.output.vector for answer in served], expected[:-1], atol=1e-4)
     assert truncated[-1].prompt_tokens == 256
     assert str(overlong).startswith("too long:")
 
@@ -95,7 +96,7 @@ def test_vllm_and_a_server_embed_as_sentence_transformers_does():
 def test_smolvlm_names_colours_on_vllm_and_on_a_server(tmp_path):
     fields = {"input": tmp_path / "in.csv", "image_column": "image", "sampling": {"max_tokens": 4}}
     fields["input"].write_text("image\n")
-    resolver = ImageResolver(Job(model=VISION, **fields), tmp_path)
+    resolver = ImageResolver(ImageSettings(), InputSettings(str(fields["input"])), tmp_path)
     processor = {"do_image_splitting": False, "size": {"longest_edge": 512}}
     options = {"enforce_eager": True, "max_model_len": 512, "mm_processor_kwargs": processor}
 

@@ -2,15 +2,14 @@ import pytest
 
 from support.commands import invoke
 from support.rows import reviews, write_rows
-from support.stages import run_stages
 
 
 @pytest.fixture
 def store(run):
     """Twenty answers in use, and ten that an edit left behind."""
-    run_stages(run.job())
+    run()
     write_rows(run.input, reviews(30)[10:])
-    run_stages(run.job())
+    run()
     return run.store
 
 

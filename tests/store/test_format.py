@@ -7,9 +7,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+import rowmill
 from rowmill import Job
 from support.rows import write_rows
-from support.stages import run_stages
 
 FIXTURE = Path(__file__).parent / "format-1"
 SCHEMA = {"type": "object", "properties": {"b": {"type": "string"}, "a": {"type": "integer"}}}
@@ -23,7 +23,7 @@ def stored_keys(run):
 
 def test_a_key_is_what_the_docs_say(run):
     write_rows(run.input, [{"text": "café"}])
-    run_stages(run.job())
+    run()
     model = b'{"engine":"openai","model":"m","options":{},"revision":null}'
     shared = b'{"mode":"generate","model":%b,"settings":{},"tag":""}' % model
     body = '{"messages":[{"role":"user","content":"café"}]}'.encode()
@@ -45,16 +45,16 @@ def test_a_key_is_what_the_docs_say(run):
 )
 def test_golden_keys(run, server, fields, keys, seeds):
     write_rows(run.input, [{"text": 'a "café" \U0001f600\n'}] * 2)
-    run_stages(run.job(**fields))
+    run(**fields, checks={"max_failed_fraction": 1})
     assert stored_keys(run) == keys
     assert sorted(body["seed"] for body in server.bodies if "seed" in body) == seeds
 
 
 @pytest.mark.parametrize("name", ["greedy", "sampled", "hub"])
-def test_a_store_of_format_1_opens_whole(tmp_path, server, flow, name):
+def test_a_store_of_format_1_opens_whole(tmp_path, server, name):
     """Its server is gone and its hub model is not loaded: every answer comes from the fixture."""
     folder = shutil.copytree(FIXTURE, tmp_path / "copy")
     job = Job.from_file(folder / f"{name}.yaml", **{} if name == "hub" else {"url": server.url})
-    manifest = flow(job)
+    manifest = rowmill.run(job).manifest
     assert (manifest["requests"]["asked"], server.bodies) == (0, [])
     assert (folder / f"{name}.jsonl").read_bytes() == (FIXTURE / f"{name}.jsonl").read_bytes()

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import pytest
 
+import rowmill
 from rowmill import RowmillError
 from rowmill._util.files import Location
 from support.rows import write_rows
 from support.server import error
-from support.stages import run_stages
 
 
 class Crash(BaseException):
@@ -31,6 +31,10 @@ def crash_storage_after(patch, operations):
 
     for name in ("write", "delete"):
         patch.setattr(Location, name, dying(getattr(Location, name)))
+
+
+def rows_of(job):
+    return rowmill.run(job, progress=False).to_list()
 
 
 def edit(rows, chance):
@@ -61,20 +65,21 @@ def test_after_edits_shuffles_new_chunk_sizes_and_crashes_a_run_equals_a_clean_o
             crash_storage_after(patch, chance.randint(0, 25))
             last = len(server.bodies) + chance.randint(0, 25)
             server.fault = lambda body, last=last: error(401) if len(server.bodies) > last else None
-            run_stages(job)
+            rows_of(job)
         server.fault = None
-        assert run_stages(job) == run_stages(run.job(sampling=sampling, store=run.folder / f"clean-{step}"))
+        assert rows_of(job) == rows_of(run.job(sampling=sampling, store=run.folder / f"clean-{step}"))
 
 
-def test_a_year_of_nightly_changes_leaves_few_files_and_pays_for_each_row_once(run, server):
+def test_months_of_nightly_changes_leave_few_files_and_pay_for_each_row_once(run, server):
+    """The files are compacted every seventh night. benchmarks/year.py goes on for a year."""
     chance = random.Random(0)
     rows = [{"text": f"row {number}"} for number in range(200)]
     most_files = 0
-    for night in range(365):
+    for night in range(70):
         rows[chance.randrange(len(rows))] = {"text": f"edited on night {night}"}
         rows.append({"text": f"added on night {night}"})
         write_rows(run.input, rows)
-        merged = run_stages(run.job())
+        merged = rows_of(run.job())
         most_files = max(most_files, sum(path.is_file() for path in run.store.rglob("*")))
     assert [row["output"] for row in merged] == [f"echo {row['text']}" for row in rows]
     assert set(Counter(server.prompts).values()) == {1}

@@ -6,9 +6,9 @@ from rowmill._util import sql
 from rowmill._util.blobs import read_blobs
 from rowmill._util.files import Location
 from rowmill.errors import StorageError
-from rowmill.store import Index, ModelCache, Store
+from rowmill.store import Answer, Index, ModelCache, Store
 from rowmill.store.compaction import FAN_IN, compact
-from rowmill.types import Answer, Request
+from rowmill.types import Request
 
 
 @pytest.fixture
@@ -78,12 +78,12 @@ def test_a_fold_deletes_only_the_files_that_it_read_whole(cache, held, monkeypat
 def test_a_listed_file_that_is_gone_means_list_again(cache, held, monkeypatch):
     answers, real_read = fill(cache), ModelCache.read
 
-    def fold_behind_the_readers_back(self, name):
+    def compact_behind_the_readers_back(self, name):
         monkeypatch.undo()
         compact(cache)
         return real_read(self, name)
 
-    monkeypatch.setattr(ModelCache, "read", fold_behind_the_readers_back)
+    monkeypatch.setattr(ModelCache, "read", compact_behind_the_readers_back)
     assert held() == answers
 
 

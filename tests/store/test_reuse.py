@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from rowmill import RowmillError
-from support.processes import prefect_server
 from support.rows import read_rows, reviews
 from support.server import FakeServer, error, prompt_of
 
@@ -57,24 +56,14 @@ def test_what_cannot_change_an_answer_asks_nothing(run, server, monkeypatch):
     assert (server.bodies, manifest["rows"]["reused"]) == ([], 20)
 
 
-def test_a_new_prefect_database_and_a_moved_store_ask_nothing(run, server, tmp_path_factory):
-    from prefect.settings import PREFECT_API_URL, PREFECT_LOCAL_STORAGE_PATH, temporary_settings
-
+def test_a_moved_store_asks_nothing(run, server, tmp_path_factory):
     run()
-    home = tmp_path_factory.mktemp("new-machine")
-    shutil.move(run.store, home / "store")
-    with prefect_server(home) as url, temporary_settings({PREFECT_API_URL: url, PREFECT_LOCAL_STORAGE_PATH: home}):
-        manifest = run(store=home / "store")
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
-
-        EventsWorker.drain_all(timeout=30)
-        APILogWorker.drain_all(timeout=30)
-    assert (server.bodies, manifest["chunks"]["cached"]) == ([], 0)
+    moved = shutil.move(run.store, tmp_path_factory.mktemp("new-machine") / "store")
+    assert (run(store=moved)["rows"]["reused"], server.bodies) == (20, [])
 
 
 @pytest.mark.parametrize("harm", ["deleted", "torn", "one bit flipped"])
-def test_a_lost_store_file_costs_just_its_rows_though_prefects_cache_is_warm(run, server, harm, caplog):
+def test_a_lost_store_file_costs_just_its_rows(run, server, harm, caplog):
     run(reviews(15))
     before = set(answer_files(run))
     run(reviews(20))

@@ -6,9 +6,10 @@ import json
 
 import orjson
 
-from rowmill.engines.transformers import TransformersEngine
+from rowmill.engines.transformers.engine import TransformersEngine
 from rowmill.errors import RowError
 from rowmill.job import Job
+from rowmill.job.split import engine_settings
 from rowmill.types import Model, Request
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,11 +18,18 @@ VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTENCES = "sentence-transformers/all-MiniLM-L6-v2"
 SCORER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SMALL_TOKENIZER = "the first 2,048 tokens of CHAT"
+
+
+def settings_for(model, keep_warm=False, **fields):
+    """The engine's settings and its model, from a job's fields. `model` is a name, a folder or a Model."""
+    model = model if isinstance(model, Model) else Model(engine="transformers", name=str(model))
+    job = Job(**{"input": "unused.csv", "model": model.name} | fields)
+    return engine_settings(job, keep_warm=keep_warm), model
 
 
 def engine_for(model, **fields):
-    job = Job(**{"input": "unused.csv", "model": str(model)} | fields)
-    return TransformersEngine(job, Model(engine="transformers", name=str(model)))
+    return TransformersEngine(*settings_for(model, **fields))
 
 
 def request(body, **fields):
@@ -33,7 +41,7 @@ def user(text):
 
 
 def ask(model, bodies, **fields):
-    """An answer or a RowError for each body or request, all asked at once."""
+    """A Reply or a RowError for each body or request, all asked at once."""
 
     async def run():
         async with engine_for(model, **fields) as engine:
@@ -47,18 +55,26 @@ def ask(model, bodies, **fields):
     return results
 
 
-def texts(answers):
-    return [text for answer in answers for text in json.loads(answer.payload)]
+def texts(replies):
+    return [sample.text for reply in replies for sample in reply.output]
 
 
 @functools.cache
 def tokenizer_of(name):
     import transformers
 
-    return transformers.AutoTokenizer.from_pretrained(name)
+    if name != SMALL_TOKENIZER:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    # A whole vocabulary takes longer to load than a tiny model takes to answer.
+    whole = tokenizer_of(CHAT)
+    bpe = json.loads(whole.backend_tokenizer.to_str())["model"]
+    vocabulary = {token: number for token, number in bpe["vocab"].items() if number < 2048}
+    merges = [(left, right) for left, right in bpe["merges"] if {left, right, left + right} <= vocabulary.keys()]
+    special = {"eos_token": whole.eos_token, "pad_token": whole.pad_token, "chat_template": whole.chat_template}
+    return transformers.GPT2Tokenizer(vocabulary, merges, **special)
 
 
-def save_untrained(folder, family, auto_class="AutoModelForCausalLM", tokenizer=CHAT, **settings):
+def save_untrained(folder, family, auto_class="AutoModelForCausalLM", tokenizer=SMALL_TOKENIZER, **settings):
     """A tiny model of a real architecture. Its large random weights make each token depend on all before it."""
     import torch
     import transformers

@@ -84,7 +84,9 @@ def soak(folder, kills, bucket=None, seed=0):
 def _run(job, disk, target, fraction, seconds):
     """Returns the stage in which it was killed, if it was. `seconds` keeps each stage's latest duration."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rowmill.flows", "pandas", "s3fs", "rowmill.engines.openai.engine", "support.soak"])
+    context.set_forkserver_preload(
+        ["rowmill.flows.infer", "pandas", "s3fs", "rowmill.engines.openai.engine", "support.soak"]
+    )
     news, pipe = context.Pipe(duplex=False)
     process = context.Process(target=_flow, args=(job, disk, os.environ["PREFECT_API_URL"], pipe))
     process.start()
@@ -109,23 +111,19 @@ def _run(job, disk, target, fraction, seconds):
 def _flow(job, disk, api, pipe):
     from prefect.settings import PREFECT_API_URL, PREFECT_HOME, PREFECT_LOCAL_STORAGE_PATH, temporary_settings
 
-    from rowmill import Job, tasks
+    from rowmill import Job
     from rowmill.flows import infer_dataset
+    from rowmill.pipeline.events import StageFinished, StageStarted, listening
 
-    def announcing(name, stage):
-        def announced(*args):
-            pipe.send((name, None))
-            began = time.monotonic()
-            value = stage(*args)
-            pipe.send((name, time.monotonic() - began))
-            return value
+    def announce(event):
+        if isinstance(event, StageStarted):
+            pipe.send((event.name, None))
+        elif isinstance(event, StageFinished):
+            pipe.send((event.name, event.seconds))
 
-        return announced
-
-    for name in STAGES:
-        setattr(tasks, name, announcing(name, getattr(tasks, name)))
     logging.disable(logging.INFO)
-    with temporary_settings({PREFECT_API_URL: api, PREFECT_HOME: disk, PREFECT_LOCAL_STORAGE_PATH: disk / "cache"}):
+    settings = {PREFECT_API_URL: api, PREFECT_HOME: disk, PREFECT_LOCAL_STORAGE_PATH: disk / "cache"}
+    with temporary_settings(settings), listening(announce):
         infer_dataset(Job(**job))
     os._exit(0)
 

@@ -10,9 +10,8 @@ from click.core import ParameterSource
 
 from rowmill.cli.console import Console, F
 from rowmill.cli.run import run_job
-from rowmill.job import Job
+from rowmill.job.job import Job
 from rowmill.job.job_file import load_job
-from rowmill.job.split import input_settings
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +96,8 @@ def openai(url: str, batch_name: str | None) -> None:
 @_option("--batch_size_high", "Try no more rows.", type=_COUNT, default=1024)
 def infer_batch_size(model_kind: str, batch_size_high: int) -> None:
     """Report the largest and the fastest --batch_size for hf."""
-    from rowmill.cli.tune import describe, tune_job
+    from rowmill.cli.tune import describe
+    from rowmill.pipeline.tuning import tune_job
 
     options = _options()
     Console(options["log_file"], options["debug"])
@@ -190,11 +190,13 @@ def _output(options: dict[str, Any]) -> str | None:
 
 def _count_rows(job: Job) -> int:
     from rowmill._util.scratch import scratch_folder
-    from rowmill.data import ingest
-    from rowmill.modes.prompt import wanted_columns
+    from rowmill.job.split import mode_settings
+    from rowmill.modes import mode_class
+    from rowmill.pipeline import stages
 
+    settings = mode_settings(job)
     with scratch_folder(job.scratch) as scratch:
-        return ingest(input_settings(job), scratch, columns=wanted_columns(job)).rows
+        return stages.ingest(settings.input, mode_class(job.mode).wanted_columns(settings), None, scratch).rows
 
 
 def _group() -> click.Context:

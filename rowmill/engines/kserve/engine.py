@@ -1,45 +1,43 @@
 """The Open Inference Protocol (V2) over REST: MLServer, KServe, Triton."""
 
 import math
-import re
 from typing import Any, NamedTuple, Self
 
 import orjson
 
-from rowmill._util import jsontext
 from rowmill.engines.base import Engine
 from rowmill.engines.batcher import Batcher
 from rowmill.engines.http import HttpClient, api_key
-from rowmill.engines.kserve import metadata as kserve_metadata
-from rowmill.engines.kserve.shapes import flattened, nested
-from rowmill.engines.openai.codecs.base import bad_reply
+from rowmill.engines.kserve import codec
+from rowmill.engines.kserve.metadata import locate, look_up
 from rowmill.errors import BadJob, EngineDown, RetryLater, RowError, Throttled, Unreachable, did_you_mean
-from rowmill.job import Job
+from rowmill.job.settings import EngineSettings
 from rowmill.store import Store
-from rowmill.types import Answer, Model, Request
+from rowmill.types import Model, Reply, Request
 
 _DEFAULTS = {"batch_size": 256, "batch_wait": 0.01, "parallel_batches": 4}
 _MOST_BATCH_BYTES = 4 << 20
 _USUAL_BATCH_VALUES = 1 << 18
 _MOST_SUSPECTS = 10_000
-# A quote inside a text is escaped, so no cell can look like this.
-_SHAPES = re.compile(rb'"shape":\[[\d,]*\]')
 
 
 class _Row(NamedTuple):
-    body: bytes
-    shapes: list[bytes]
+    request: codec.InferenceRequest
+    size: int
+    """In bytes."""
+    shapes: list[list[int]]
     alone: bool
+    """Whether it has failed by itself before."""
 
 
 class KServeEngine(Engine):
     modes = ("predict",)
     harmless_options = frozenset(_DEFAULTS)
 
-    def __init__(self, job: Job, model: Model) -> None:
-        super().__init__(job, model)
-        self._servers, self._path = kserve_metadata.locate(job)
-        options = _DEFAULTS | {"batch_size": _usual_batch_size(model.metadata)} | _options(job)
+    def __init__(self, settings: EngineSettings, model: Model) -> None:
+        super().__init__(settings, model)
+        self._servers, self._path = locate(settings)
+        options = _DEFAULTS | {"batch_size": _usual_batch_size(model.metadata)} | _options(settings)
         self._size = int(options["batch_size"]) if model.metadata.get("takes_batches", True) else 1
         self._wait = options["batch_wait"]
         self._lanes = int(options["parallel_batches"]) * len(self._servers)
@@ -49,12 +47,14 @@ class KServeEngine(Engine):
         self._suspects: dict[bytes, int] = {}
 
     @classmethod
-    def look_up(cls, job: Job, store: Store) -> dict[str, Any]:
-        _options(job)
-        return kserve_metadata.look_up(job, store)
+    def look_up(cls, settings: EngineSettings, store: Store) -> dict[str, Any]:
+        _options(settings)
+        return look_up(settings, store)
 
     async def __aenter__(self) -> Self:
-        client = HttpClient(self._servers, key=api_key(self.job), timeout=self.job.request_timeout)
+        client = HttpClient(
+            self._servers, key=api_key(self.settings.server), timeout=self.settings.server.request_timeout
+        )
         self._client = await client.__aenter__()
         self._batcher = Batcher(self._run, size=self._size, wait=self._wait, lanes=self._lanes, choose=self._choose)
         return self
@@ -65,10 +65,12 @@ class KServeEngine(Engine):
         finally:
             await self._client.__aexit__()
 
-    async def infer(self, request: Request) -> Answer:
+    async def infer(self, request: Request) -> Reply:
         failures = self._suspects.pop(request.key, 0)
+        tensors = orjson.loads(request.body)
+        row = _Row(tensors, len(request.body), codec.shapes_of(tensors), alone=failures > 0)
         try:
-            answer = await self._batcher.submit(_Row(request.body, _SHAPES.findall(request.body), failures > 0))
+            reply = await self._batcher.submit(row)
         except (Throttled, Unreachable):
             raise
         except RetryLater as error:
@@ -76,15 +78,15 @@ class KServeEngine(Engine):
             self._suspects[request.key] = failures + 1
             if len(self._suspects) > _MOST_SUSPECTS:
                 del self._suspects[next(iter(self._suspects))]
-            if failures + 2 >= self.job.max_attempts and await self._is_a_verdict(error):
+            if failures + 2 >= self.settings.server.max_attempts and await self._is_the_rows_fault(error):
                 kind, detail, status = error.failure
                 detail = f"{detail} (the model is ready; its server's log has the cause)"
                 raise RowError(kind, detail, status) from None
             raise
         self._has_answered = True
-        return answer
+        return reply
 
-    async def _is_a_verdict(self, error: RetryLater) -> bool:
+    async def _is_the_rows_fault(self, error: RetryLater) -> bool:
         """MLServer answers 500 to inputs that its model cannot take. A wrong job must not pass for an outage."""
         if self._has_answered or error.failure.status != 500:
             return False
@@ -96,42 +98,18 @@ class KServeEngine(Engine):
 
     def _choose(self, waiting: list[_Row]) -> list[int]:
         first = waiting[0]
-        most = 1 if first.alone else max(1, min(self._size, _MOST_BATCH_BYTES // len(first.body)))
+        most = 1 if first.alone else max(1, min(self._size, _MOST_BATCH_BYTES // first.size))
         alike = [at for at, row in enumerate(waiting) if not at or (row.shapes == first.shapes and not row.alone)]
         return alike[:most]
 
-    async def _run(self, rows: list[_Row]) -> list[Answer]:
-        request, *others = [orjson.loads(row.body) for row in rows]
-        for position, tensor in enumerate(request["inputs"] if others else ()):
-            tensor["shape"][0] = len(rows)
-            for other in others:
-                tensor["data"] += other["inputs"][position]["data"]
-        reply = await self._client.send(f"{self._path}/infer", orjson.dumps(request))
-        try:
-            outputs = {tensor["name"]: tensor for tensor in jsontext.loads(reply)["outputs"]}
-            names = [tensor["name"] for tensor in request.get("outputs", ())]
-            for name in (name for name in names if name not in outputs):
-                given, hint = ", ".join(outputs) or "nothing", did_you_mean(name, outputs) or " Correct it."
-                raise EngineDown(f"tensors.outputs: the model gave {given}, not {name}.{hint}")
-            columns = {name: self._by_row(outputs[name], len(rows)) for name in names or outputs}
-            by_row = zip(*columns.values(), strict=True)
-            return [Answer(jsontext.dumps(dict(zip(columns, values, strict=True)))) for values in by_row]
-        except (ValueError, LookupError, TypeError):
-            raise bad_reply(reply) from None
-
-    def _by_row(self, tensor: dict[str, Any], rows: int) -> list[Any]:
-        shape, (values, _) = tensor["shape"], flattened(tensor["data"])
-        if not self.model.metadata.get("has_batch_dimension", True):
-            shape = [1, *shape]
-        if math.prod(shape) != len(values):
-            raise ValueError(shape)
-        if shape[:1] != [rows]:
-            raise RowError("invalid output", f"{tensor['name']} has the shape {shape}, which is not one entry a row")
-        return nested(values, shape)
+    async def _run(self, rows: list[_Row]) -> list[Reply]:
+        requests = [row.request for row in rows]
+        body = await self._client.send(f"{self._path}/infer", codec.encode(requests))
+        return codec.decode(requests, body, has_batch_dimension=self.model.metadata.get("has_batch_dimension", True))
 
 
-def _options(job: Job) -> dict[str, float]:
-    options = {name.replace("-", "_"): value for name, value in job.engine_options.items() if value is not None}
+def _options(settings: EngineSettings) -> dict[str, float]:
+    options = settings.given_options
     for name, value in options.items():
         if name not in _DEFAULTS:
             hint = did_you_mean(name, _DEFAULTS) or f" It has {', '.join(_DEFAULTS)}."

@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import orjson
@@ -12,8 +13,9 @@ import orjson
 from rowmill._util.humanize import duration
 from rowmill._util.secrets import redact, server_names
 from rowmill.engines.http import HttpClient, api_key
+from rowmill.engines.statuses import classify_status
 from rowmill.errors import BadJob, EngineDown, RetryLater, RowError
-from rowmill.job import Job
+from rowmill.job.settings import EngineSettings
 from rowmill.store import Store
 
 log = logging.getLogger(__name__)
@@ -22,38 +24,41 @@ _URL = re.compile(r"(\w+://[^/?]+)(.*?)(?:/v2(?:/models(?:/([^/]+)(?:/versions/(
 _PATIENCE_SECONDS, _REPLY_SECONDS, _KNOWN_REPLY_SECONDS, _PAUSE_SECONDS = 30.0, 30.0, 5.0, 0.5
 
 
-def locate(job: Job) -> tuple[list[str], str]:
+def locate(settings: EngineSettings) -> tuple[list[str], str]:
     """The servers, and the model's path on each. People give a root, or any part of the way to `/infer`."""
-    places = [_locate(job, url) for url in job.urls]
+    places = [_locate(settings, url) for url in settings.server.urls]
     if len({path for _, path in places}) > 1:
         raise BadJob("url: the servers share one load, but their URLs end in different paths. Give them the same.")
     return [server for server, _ in places], places[0][1]
 
 
-def _locate(job: Job, url: str) -> tuple[str, str]:
+def _locate(settings: EngineSettings, url: str) -> tuple[str, str]:
     address, mark, query = url.partition("?")
     found = _URL.fullmatch(address)
     if found is None:
         raise BadJob(f"url: {redact(url)} has no host. Write it as http://127.0.0.1:8080.")
     server, prefix, name, version = found.groups()
-    for field, ours, theirs in (("model", job.model, name), ("tensors.version", job.tensors.version, version)):
+    for field, ours, theirs in (
+        ("model", settings.model, name),
+        ("tensors.version", settings.tensors.version, version),
+    ):
         if ours and theirs and ours != theirs:
             raise BadJob(f"{field} is {ours}, but url names {theirs}. Keep one.")
-    name, version = job.model or name, job.tensors.version or version
+    name, version = settings.model or name, settings.tensors.version or version
     if not name:
         raise BadJob("model: the server needs the model's name. Set model, or end url with /v2/models/NAME.")
     return server + mark + query, f"{prefix}/v2/models/{name}" + (f"/versions/{version}" if version else "")
 
 
-def look_up(job: Job, store: Store) -> dict[str, Any]:
+def look_up(settings: EngineSettings, store: Store) -> dict[str, Any]:
     """The server's word if it answers, else its last, so that a run whose answers are all stored needs no server."""
-    servers, path = locate(job)
-    if not job.tensors.use_metadata:
+    servers, path = locate(settings)
+    if not settings.tensors.use_metadata:
         return {"path": path}
-    subject = [path, job.revision, None if job.model else server_names(job.urls)]
+    subject = [path, settings.revision, None if settings.model else server_names(settings.server.urls)]
     known = store.note("metadata", subject)
     try:
-        reply = _fetch(job, servers, path, patient=known is None)
+        reply = _fetch(settings, servers, path, patient=known is None)
     except (EngineDown, BadJob) as error:
         if known is None:
             raise
@@ -71,13 +76,16 @@ def look_up(job: Job, store: Store) -> dict[str, Any]:
     return metadata
 
 
-def _fetch(job: Job, servers: list[str], path: str, *, patient: bool) -> bytes:
+def _fetch(settings: EngineSettings, servers: list[str], path: str, *, patient: bool) -> bytes:
     async def get() -> bytes:
-        timeout = min(job.request_timeout, _REPLY_SECONDS if patient else _KNOWN_REPLY_SECONDS)
-        async with HttpClient(servers, key=api_key(job), timeout=timeout, rows_choose_target=True) as client:
+        timeout = min(settings.server.request_timeout, _REPLY_SECONDS if patient else _KNOWN_REPLY_SECONDS)
+        classify = partial(classify_status, rows_choose_target=True)  # So that a 404 is a RowError.
+        async with HttpClient(
+            servers, key=api_key(settings.server), timeout=timeout, classify_error=classify
+        ) as client:
             return await client.send(path)
 
-    patience = (job.outage_timeout or _PATIENCE_SECONDS) if patient else 0
+    patience = (settings.server.outage_timeout or _PATIENCE_SECONDS) if patient else 0
     deadline, warned = time.monotonic() + patience, False
     while True:
         try:

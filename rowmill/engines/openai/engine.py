@@ -1,43 +1,77 @@
 """Any OpenAI-compatible server."""
 
+import asyncio
 from typing import Self
 
+from rowmill._util import jsontext
 from rowmill.engines.base import Engine
 from rowmill.engines.http import HttpClient, api_key
-from rowmill.engines.openai.codecs import create_endpoint
+from rowmill.engines.openai.codecs import CODECS, Codec
+from rowmill.engines.openai.codecs.base import Target
 from rowmill.errors import BadJob, did_you_mean
-from rowmill.job import Job
-from rowmill.types import Answer, Model, Request
+from rowmill.job.settings import EngineSettings, ImageSettings
+from rowmill.media.images import inline_images
+from rowmill.types import ChatPrompt, Model, Reply, Request
 
 _OPTIONS = ("extra_body", "max_tokens_field")
 
 
 class OpenAIEngine(Engine):
-    modes = ("generate", "embed", "raw")
+    modes = tuple(CODECS)
     harmless_options = frozenset({"max_tokens_field"})
 
-    def __init__(self, job: Job, model: Model) -> None:
-        super().__init__(job, model)
-        for name in job.engine_options:
+    def __init__(self, settings: EngineSettings, model: Model) -> None:
+        super().__init__(settings, model)
+        for name in settings.options:
             if name not in _OPTIONS:
                 hint = did_you_mean(name, _OPTIONS) or " Set it on the server, or put a request field in extra_body."
                 raise BadJob(f"engine_options.{name}: the openai engine cannot honour it.{hint}")
-        self._endpoint = create_endpoint(job, model, model.name)
-        self.concurrency = 256 * len(job.urls)
+        target = Target(model.name, settings.server.urls, settings.options)
+        self._codec = CODECS[settings.requests.mode](settings.requests, target)
+        self.concurrency = 256 * len(settings.server.urls)
+
+    @classmethod
+    def rows_name_the_model(cls, settings: EngineSettings) -> bool:
+        return CODECS[settings.requests.mode].rows_choose_target
+
+    @classmethod
+    def environment_variables(cls, settings: EngineSettings) -> list[str]:
+        default = None if settings.server.api_key_block else cls._default_key_variable(settings)
+        return super().environment_variables(settings) or ([default] if default else [])
+
+    @classmethod
+    def _default_key_variable(cls, settings: EngineSettings) -> str | None:
+        # A raw job's URL can be anyone's, so it gets a key only when the job names one.
+        return None if cls.rows_name_the_model(settings) else "OPENAI_API_KEY"
 
     async def __aenter__(self) -> Self:
-        # A raw job's URL can be anyone's, so it gets a key only when the job names one.
-        key = api_key(self.job, None if self.job.mode == "raw" else "OPENAI_API_KEY")
+        server = self.settings.server
         self._client = await HttpClient(
-            [self._endpoint.base_url(url) for url in self.job.urls],
-            key=key,
-            timeout=self.job.request_timeout,
-            rows_choose_target=self._endpoint.rows_choose_target,
+            [self._codec.base_url(url) for url in server.urls],
+            key=api_key(server, self._default_key_variable(self.settings)),
+            timeout=server.request_timeout,
+            classify_error=self._codec.classify_error,
         ).__aenter__()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._client.__aexit__()
 
-    async def infer(self, request: Request) -> Answer:
-        return await self._endpoint.ask(self._client, request)
+    async def infer(self, request: Request) -> Reply:
+        return await post(self._client, self._codec, request, self.settings.images)
+
+
+async def post(client: HttpClient, codec: Codec, request: Request, images: ImageSettings) -> Reply:
+    """Raises RowError, RetryLater or EngineDown; nothing else."""
+    if request.attachments:
+        encoded = await asyncio.to_thread(lambda: codec.encode(_with_images_inline(request, images)))
+    else:
+        encoded = codec.encode(request)
+    return codec.decode(await client.send(encoded.path, encoded.body))
+
+
+def _with_images_inline(request: Request, images: ImageSettings) -> Request:
+    prompt = request.prompt()
+    assert isinstance(prompt, ChatPrompt)
+    messages = inline_images(prompt.messages, request.attachments, images)
+    return request._replace(body=jsontext.dumps({"messages": messages}), attachments=None)

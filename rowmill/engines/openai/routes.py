@@ -1,9 +1,9 @@
 """Where a raw request goes: the paths that a dataset may name, and how they join a job's URL."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rowmill.errors import BadJob
-from rowmill.job import Job
 
 V1 = "/v1"
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
@@ -46,9 +46,9 @@ class Address(NamedTuple):
         return self.v1 + route.removeprefix(V1) if route.startswith(V1) else route
 
 
-def address_of(job: Job) -> Address:
+def address_of(urls: Sequence[str]) -> Address:
     """What the job's URLs have in common. The managed vLLM is like a URL that ends in /v1."""
-    first, *others = [Address.of(url) for url in job.urls] or [Address("", V1, V1)]
+    first, *others = [Address.of(url) for url in urls] or [Address("", V1, V1)]
     if any((other.v1, other.route) != (first.v1, first.route) for other in others):
         raise BadJob("url: the servers share one load, but their URLs end in different paths. Give them the same.")
     return first

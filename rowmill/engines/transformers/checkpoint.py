@@ -1,21 +1,20 @@
-"""Loads a checkpoint quietly, and refuses one that would answer with untrained weights."""
+"""Loads a checkpoint, and refuses one that would answer with untrained weights."""
 
-import logging
 import threading
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
-from rowmill.engines.transformers.devices import pick_device
+# Named here so that transformers' lazy imports happen within `import_runner`.
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+
+from rowmill.engines.transformers.devices import empty_cache, pick_device, trim_heap
 from rowmill.engines.transformers.options import Options
 from rowmill.errors import BadJob, EngineDown
 from rowmill.types import Model
-
-log = logging.getLogger(__name__)
 
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 # A tokenizer with no limit reports 1e30.
@@ -25,63 +24,71 @@ _NO_LIMIT = 10**9
 class Checkpoint:
     """A model's files. The configuration and the tokenizer load at once, the weights when `load` is called."""
 
-    network: Any
+    network: PreTrainedModel
+    generation_config: Any
+    """The model's own. The network's is replaced by each run."""
 
-    def __init__(self, model: Model, options: Options, stopping: threading.Event, subfolder: str = "") -> None:
-        _quieten()
+    def __init__(self, model: Model, options: Options, subfolder: str = "") -> None:
         self.name = str(model.name)
-        self.options = options
         self.device = pick_device(options.device)
-        self._stopping = stopping
         self._source = {
             "revision": model.hub_revision,
             "subfolder": subfolder,
             "trust_remote_code": options.trust_remote_code,
         }
-        if options.threads:
-            torch.set_num_threads(options.threads)
-        self.config = self.read(transformers.AutoConfig)
-        self.tokenizer = self.read(transformers.AutoTokenizer)
+        self._weight_settings = options.model_dump(
+            include={"dtype", "device_map", "attn_implementation"}, exclude_none=True
+        )
+        if options.dtype == "auto" and self.device.type == "cpu":
+            self._weight_settings["dtype"] = "float32"  # Few CPUs are quick at half precision.
+        self.config = self.read(AutoConfig)
+        self.tokenizer = self.read(AutoTokenizer)
 
     def read(self, auto_class: Any, **settings: Any) -> Any:
         return auto_class.from_pretrained(self.name, **self._source, **settings)
 
     def load(self, auto_class: Any, purpose: str, unused: tuple[str, ...] = ()) -> None:
         """`unused` are the prefixes of weights that the job does not need."""
-        options = self.options
-        # Few CPUs are quick at half precision.
-        dtype = "float32" if options.dtype == "auto" and self.device.type == "cpu" else options.dtype
-        settings = options.model_dump(include={"device_map", "attn_implementation"}, exclude_none=True)
-        network, report = self.read(auto_class, dtype=dtype, output_loading_info=True, **settings)
-        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
-            raise BadJob(
-                f"{self.name} was not trained to {purpose}: it has no weights for {', '.join(missing[:3])}, "
-                "so its answers would be random. Choose another model or another mode."
-            )
-        self.network = (network if options.device_map else network.to(self.device)).eval()
-        self.device = self.network.device
-        for module in self.network.modules():
-            if isinstance(module, torch.nn.ModuleList):
-                for layer in module:
-                    layer.register_forward_pre_hook(self._stop_between_layers)
+        network = self._read_trained(auto_class, purpose, unused, **self._weight_settings)
+        if "device_map" not in self._weight_settings:
+            network.to(self.device)
+        self.network, self.device = network.eval(), network.device
+        self.generation_config = getattr(network, "generation_config", None)
 
-    def context_length(self, usual: int | None = None) -> int:
+    def unload(self) -> None:
+        # Dropping the network is not enough: a traceback that a notebook keeps may still refer to it.
+        with suppress(RuntimeError):
+            self.network.to_empty(device="meta")
+        del self.network
+        trim_heap()
+        with suppress(RuntimeError):  # The device may have failed.
+            empty_cache(self.device)
+
+    @contextmanager
+    def interruptible(self, interrupted: threading.Event) -> Iterator[None]:
+        """Within the block, a pass through the model raises EngineDown at its next layer once the event is set."""
+
+        def check(*_: object) -> None:
+            if interrupted.is_set():
+                raise EngineDown("The engine has stopped.")
+
+        with ExitStack() as hooks:
+            for module in self.network.modules():
+                if isinstance(module, torch.nn.ModuleList):
+                    for layer in module:
+                        hooks.enter_context(layer.register_forward_pre_hook(check))
+            yield
+
+    def context_length(self, max_model_len: int | None, usual: int | None = None) -> int:
         """The most tokens in a row: the job's limit, else `usual`, else all that the model has positions for."""
-        config = self.config.get_text_config()
-        positions = next((n for name in _CONTEXT_FIELDS if (n := getattr(config, name, None)) and n > 0), None)
-        rope = getattr(config, "rope_parameters", None) or {}
-        if positions and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
-            trained = rope.get("original_max_position_embeddings", positions)
-            positions = max(positions, int(trained * (rope.get("factor") or 1)))
-        # RoBERTa's family numbers its positions from after the padding token's id.
-        table = getattr(getattr(self.network.base_model, "embeddings", None), "position_embeddings", None)
-        if positions and getattr(table, "padding_idx", None) is not None:
-            positions -= table.padding_idx + 1  # type: ignore[union-attr]
-        wanted = self.options.max_model_len
-        if wanted and positions and wanted > positions:
-            raise BadJob(f"engine_options.max_model_len is {wanted}, but {self.name} takes at most {positions} tokens.")
-        default = usual or positions or self.tokenizer.model_max_length
-        return wanted or min(default, positions or _NO_LIMIT)
+        positions = self._positions()
+        if not max_model_len:
+            return min(usual or positions or self.tokenizer.model_max_length, positions or _NO_LIMIT)
+        if positions and max_model_len > positions:
+            raise BadJob(
+                f"engine_options.max_model_len is {max_model_len}, but {self.name} takes at most {positions} tokens."
+            )
+        return max_model_len
 
     def pad(self, rows: Sequence[Sequence[int]], token: int, left: bool = False) -> dict[str, torch.Tensor]:
         lengths = np.array([len(row) for row in rows])
@@ -110,20 +117,26 @@ class Checkpoint:
     def _width(self) -> int:
         return getattr(self.config.get_text_config(), "hidden_size", None) or 4096
 
-    def _stop_between_layers(self, *_: object) -> None:
-        if self._stopping.is_set():
-            raise EngineDown("The engine has stopped.")
+    def _positions(self) -> int | None:
+        config = self.config.get_text_config()
+        sizes = [getattr(config, name, None) for name in _CONTEXT_FIELDS]
+        positions = next((size for size in sizes if size and size > 0), None)
+        if positions is None:
+            return None
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+            trained = rope.get("original_max_position_embeddings", positions)
+            positions = max(positions, int(trained * (rope.get("factor") or 1)))
+        # RoBERTa's family numbers its positions from after the padding token's id.
+        table = getattr(getattr(self.network.base_model, "embeddings", None), "position_embeddings", None)
+        pad_token = getattr(table, "padding_idx", None)
+        return positions if pad_token is None else positions - pad_token - 1
 
-
-class _ToDebugLog(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        log.debug("%s: %s", record.name, record.getMessage())
-
-
-def _quieten() -> None:
-    transformers.logging.disable_progress_bar()  # The hub's too.
-    warnings.filterwarnings("ignore", module=r"(transformers|torch|huggingface_hub)(\.|$)")
-    for name in ("transformers", "huggingface_hub"):
-        library = logging.getLogger(name)
-        library.handlers = [_ToDebugLog()]
-        library.propagate = False
+    def _read_trained(self, auto_class: Any, purpose: str, unused: tuple[str, ...], **settings: Any) -> Any:
+        network, report = self.read(auto_class, output_loading_info=True, **settings)
+        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
+            raise BadJob(
+                f"{self.name} was not trained to {purpose}: it has no weights for {', '.join(missing[:3])}, "
+                "so its answers would be random. Choose another model or another mode."
+            )
+        return network

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-import orjson
-
 from rowmill.errors import RowError
 from rowmill.job.sampling import Sampling
-from rowmill.types import Answer
+from rowmill.types import Reply, Sample
 
 # A token's text depends on what stands before it: alone, many tokenizers drop its leading space.
 _CONTEXT = 8
 
 
 class Completion:
-    result: Answer | RowError | None = None
+    result: Reply | RowError | None = None
 
     def __init__(
         self,
@@ -29,7 +27,7 @@ class Completion:
         self._end_tokens = () if sampling.ignore_eos else end_tokens
         self._context = list(prompt[-_CONTEXT:]) if continues_prompt else []
         self._tokens: list[int] = []
-        self._protected = 0
+        self._min_characters = 0
         self._window = max((len(stop.encode()) for stop in sampling.stop), default=0) + _CONTEXT
 
     def add(self, token: int, completes_schema: bool = False) -> None:
@@ -47,20 +45,24 @@ class Completion:
             self._finish(self._text(), "length")
 
     def _text_before_stop(self) -> str | None:
-        stops, least = self._sampling.stop, self._sampling.min_tokens
-        if not stops or len(self._tokens) < least:
+        stops, min_tokens = self._sampling.stop, self._sampling.min_tokens
+        if not stops or len(self._tokens) < min_tokens:
             return None
-        if len(self._tokens) == least:
-            self._protected = len(self._text().rstrip("\ufffd"))
+        if len(self._tokens) == min_tokens:
+            self._min_characters = len(self._text().rstrip("\ufffd"))
             return None
         # Decoding all of it at each step would take quadratic time.
         tail = self._decode((self._context + self._tokens[-self._window :])[-self._window :])
         if not any(stop in tail for stop in stops):
             return None
         text = self._text()
-        starts = {stop: text.find(stop, max(0, self._protected - len(stop) + 1)) for stop in stops}
+        # A stop text counts only if it ends after the first `min_tokens`. Of several, the one that ends first wins.
+        starts = {stop: text.find(stop, max(0, self._min_characters - len(stop) + 1)) for stop in stops}
         found = [stop for stop in stops if starts[stop] >= 0]
-        return text[: starts[min(found, key=lambda stop: starts[stop] + len(stop))]] if found else None
+        if not found:
+            return None
+        first = min(found, key=lambda stop: starts[stop] + len(stop))
+        return text[: starts[first]]
 
     def _text(self) -> str:
         before = self._decode(self._context)
@@ -68,4 +70,4 @@ class Completion:
         return whole[len(before) :] if whole.startswith(before) else self._decode(self._tokens)
 
     def _finish(self, text: str, reason: str) -> None:
-        self.result = Answer(orjson.dumps([text]), reason, len(self.prompt), len(self._tokens))
+        self.result = Reply([Sample(text, reason)], prompt_tokens=len(self.prompt), completion_tokens=len(self._tokens))

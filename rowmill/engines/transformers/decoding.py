@@ -31,12 +31,12 @@ def can_shrink(network: Any) -> bool:
     )
 
 
-def decode_shrinking(network: Any, inputs: Inputs, sampler: Sampler, stepped: Callable[[], None]) -> None:
+def decode_shrinking(network: Any, inputs: Inputs, sampler: Sampler, after_step: Callable[[], None]) -> None:
     """A row that has ended leaves the batch, so that short answers do not cost as much as the longest."""
     tokens, mask = inputs["input_ids"], inputs["attention_mask"]
     positions = (mask.cumsum(dim=1) - 1).clamp_(min=0)
     cache, cache_argument = DynamicCache(config=network.config), _cache_argument(network)
-    while rows := sampler.live:
+    while rows := sampler.running:
         output = network(
             input_ids=tokens,
             attention_mask=mask,
@@ -46,29 +46,31 @@ def decode_shrinking(network: Any, inputs: Inputs, sampler: Sampler, stepped: Ca
             **{cache_argument: cache},
         )
         tokens = sampler.step(output.logits[:, -1].to(mask.device, torch.float32))[:, None]
-        stepped()
+        after_step()
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
         positions = positions[:, -1:] + 1
-        if 0 < len(sampler.live) < len(rows):
-            live = set(sampler.live)
-            kept = torch.tensor([line for line, row in enumerate(rows) if row in live], device=mask.device)
+        if 0 < len(sampler.running) < len(rows):
+            running = set(sampler.running)
+            kept = torch.tensor([line for line, row in enumerate(rows) if row in running], device=mask.device)
             cache.reorder_cache(kept)
             tokens, mask, positions = tokens[kept], mask[kept], positions[kept]
 
 
-def decode_whole(network: Any, inputs: Inputs, sampler: Sampler, stepped: Callable[[], None], steps: int) -> None:
+def decode_with_generate(
+    network: Any, inputs: Inputs, sampler: Sampler, after_step: Callable[[], None], steps: int
+) -> None:
     """Works for any model, through its own `generate`, which is left only one token to choose."""
-    filler = network.generation_config.pad_token_id
+    pad_token = network.generation_config.pad_token_id
 
     def pick(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        tokens = torch.full((len(scores),), filler, device=scores.device)
-        if rows := sampler.live:
+        tokens = torch.full((len(scores),), pad_token, device=scores.device)
+        if rows := sampler.running:
             tokens[rows] = sampler.step(scores[rows])
-            stepped()
+            after_step()
         return torch.zeros_like(scores).scatter_(1, tokens[:, None], 1.0)
 
     def ended(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        return torch.full((len(ids),), not sampler.live, device=ids.device)
+        return torch.full((len(ids),), not sampler.running, device=ids.device)
 
     network.generate(
         **inputs,

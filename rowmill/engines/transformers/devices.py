@@ -1,5 +1,6 @@
 """The device that the model runs on, and its memory."""
 
+import ctypes
 import gc
 import os
 from contextlib import suppress
@@ -17,7 +18,7 @@ _CGROUPS = (
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = _best_device()
     device = torch.device(name)
     count = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[device.type]
     if (device.index or 0) >= count:
@@ -58,10 +59,22 @@ def is_device_fault(error: BaseException) -> bool:
     return isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error)
 
 
-def release(device: torch.device) -> None:
+def empty_cache(device: torch.device) -> None:
     if device.type != "cpu":
         gc.collect()
         getattr(torch, device.type).empty_cache()
+
+
+def trim_heap() -> None:
+    """glibc keeps most of a freed model for later allocations, unless it is told to hand the memory back."""
+    with suppress(AttributeError):  # Other C libraries lack the function.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def _counters(path: str) -> dict[str, int]:

@@ -2,72 +2,68 @@
 
 import asyncio
 import logging
-import os
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Self
-
-import orjson
+from typing import Self, cast
 
 from rowmill.engines.base import Engine
 from rowmill.engines.batcher import Batcher
+from rowmill.engines.transformers.modes import MODES
 from rowmill.engines.transformers.options import Options
-from rowmill.engines.transformers.runner import Early, Row, Runner
+from rowmill.engines.transformers.runner import Row
+from rowmill.engines.transformers.session import OutOfMemory, Session, describe
 from rowmill.engines.transformers.sizing import BatchLimits
 from rowmill.engines.transformers.worker import Worker
-from rowmill.errors import BadJob, EngineDown, RowError, RowmillError, require
-from rowmill.job import Job
-from rowmill.types import Answer, Model, Request
+from rowmill.errors import EngineDown, RowError
+from rowmill.job.settings import EngineSettings
+from rowmill.types import Model, Reply, Request, Sample
 
 log = logging.getLogger(__name__)
 
 _BATCHES_IN_FLIGHT = 8
+_STOP_SECONDS = 4
 
 
 class TransformersEngine(Engine):
-    modes = ("generate", "classify", "embed")
+    modes = tuple(MODES)
+    packages = ("transformers", "torch")
     loads_weights = True
     harmless_options = frozenset({"batch_size", "device", "device_map", "threads"})
 
-    def __init__(self, job: Job, model: Model) -> None:
-        super().__init__(job, model)
-        self._options = Options.of(job)
+    def __init__(self, settings: EngineSettings, model: Model) -> None:
+        super().__init__(settings, model)
+        self._options = Options.of(settings)
 
     async def __aenter__(self) -> Self:
-        self._stopping = threading.Event()
-        self._compute = Worker("rowmill-model")
+        self._session = Session(self.settings, self.model)
+        self._model_thread = Worker("rowmill-model")
         try:
-            self._runner = await self._compute.call(lambda: load_runner(self.job, self.model, self._stopping))
+            await self._model_thread.call(self._session.open)
+            size = self._options.batch_size
+            self._limits = BatchLimits(size) if size else self._session.runner.limits()
         except BaseException:
-            self._stopping.set()
-            self._compute.stop(0)
+            self._close_session(wait=0)
             raise
-        size = self._options.batch_size
-        self._limits = BatchLimits(size) if size else self._runner.limits()
+        self.was_warm = self._session.was_warm
         # Enough rows to find others of the same length among them.
         self.concurrency = min(_BATCHES_IN_FLIGHT * self._limits.rows, max(4096, 2 * self._limits.rows))
-        self._results: dict[Row, asyncio.Future[Answer]] = {}
-        self._tokenise = Worker("rowmill-tokenizer")
+        self._results: dict[Row, asyncio.Future[Reply]] = {}
+        self._tokenizer_thread = Worker("rowmill-tokenizer")
         self._requests = Batcher(self._prepare, size=self.concurrency, wait=0.005)
         self._rows = Batcher(self._run, size=self.concurrency, wait=0.01, choose=self._choose)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        from rowmill.engines.transformers.devices import release
-
-        self._stopping.set()
+        self._session.interrupt()
         try:
             await asyncio.gather(self._requests.close(), self._rows.close())
         finally:
-            self._tokenise.stop(1)
-            self._compute.stop(4)
-            device = self._runner.checkpoint.device
-            del self._runner
-            with suppress(RuntimeError):
-                release(device)
+            try:
+                if not self._tokenizer_thread.stop(1):
+                    self._session.discard()
+            finally:
+                self._close_session(wait=_STOP_SECONDS)
 
-    async def infer(self, request: Request) -> Answer:
+    async def infer(self, request: Request) -> Reply:
         rows = await self._requests.submit(request)
         results = {row: self._rows.submit(row) for row in rows}
         self._results |= results
@@ -79,103 +75,43 @@ class TransformersEngine(Engine):
             for row in rows:
                 self._results.pop(row).cancel()
 
+    def _close_session(self, wait: float) -> None:
+        """The model's thread closes it after the call in hand, so that no later run shares the model with that call."""
+        self._model_thread.submit(self._session.close)
+        if not self._model_thread.stop(wait):
+            self._session.discard()
+
     def _choose(self, rows: list[Row]) -> list[int]:
         return self._limits.choose([row.length for row in rows])
 
     async def _prepare(self, requests: list[Request]) -> Sequence[list[Row] | RowError]:
         try:
-            return await self._tokenise.call(lambda: self._runner.prepare(requests))
+            return await self._tokenizer_thread.call(lambda: self._session.runner.prepare(requests))
         except (RowError, EngineDown):
             raise
         except Exception as error:
-            raise RowError("bad prompt", f"{_cause(error)}") from error
+            raise RowError("bad prompt", describe(error)) from error
 
-    async def _run(self, rows: list[Row]) -> Sequence[Answer | RowError]:
+    async def _run(self, rows: list[Row]) -> Sequence[Reply | RowError]:
         loop = asyncio.get_running_loop()
 
-        def early(row: Row, answer: Answer) -> None:
-            loop.call_soon_threadsafe(self._settle, row, answer)
+        def on_reply(row: Row, reply: Reply) -> None:
+            loop.call_soon_threadsafe(self._settle, row, reply)
 
         try:
-            return await self._compute.call(lambda: run_batch(self._runner, rows, early))
+            return await self._model_thread.call(lambda: self._session.run_batch(rows, on_reply))
         except OutOfMemory:
             if len(rows) > 1:
                 self._limits.halve(len(rows), max(row.length for row in rows))
                 log.warning("A batch of %d rows ran out of memory. Going on with half as many.", len(rows))
             raise
 
-    def _settle(self, row: Row, answer: Answer) -> None:
+    def _settle(self, row: Row, reply: Reply) -> None:
         if (result := self._results.get(row)) and not result.done():
-            result.set_result(answer)
+            result.set_result(reply)
 
 
-class OutOfMemory(RowError):
-    """A RowError, so that the batcher tries each half, and fails only a row that does not fit alone."""
-
-
-def load_runner(job: Job, model: Model, stopping: threading.Event) -> Runner:
-    """Blocks. Raises BadJob or EngineDown."""
-    options = Options.of(job)
-    require("The transformers engine", "transformers", "torch", "transformers")
-    if "OMP_WAIT_POLICY" not in os.environ:
-        # torch's threads spin for milliseconds between operations, which is ruinous while others need the cores.
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    try:
-        if job.mode != "generate":
-            from rowmill.engines.transformers.encoders import Classifier, Embedder
-
-            return (Classifier if job.mode == "classify" else Embedder)(job, model, options, stopping)
-        from rowmill.engines.transformers.generation import Generator
-
-        return Generator(job, model, options, stopping)
-    except RowmillError:
-        raise
-    except Exception as error:
-        log.debug("Loading %s failed.", model.name, exc_info=True)
-        if "trust_remote_code" in str(error) and not options.trust_remote_code:
-            remedy = "If you trust its authors, set engine_options.trust_remote_code to true"
-            raise BadJob(f"{model.name} brings code of its own. {remedy}.") from error
-        if str(error).startswith("Unrecognized configuration class"):
-            what = "take images" if job.image_column else job.mode
-            raise BadJob(f"{model.name} is not a kind of model that can {what}. Choose another.") from error
-        raise EngineDown(f"transformers cannot load {model.name}: {_cause(error)}") from error
-
-
-def run_batch(runner: Runner, rows: list[Row], early: Early | None) -> Sequence[Answer | RowError]:
-    """Blocks. With no `early` it only rehearses. Raises OutOfMemory, RowError or EngineDown."""
-    import torch
-
-    from rowmill.engines.transformers import devices
-
-    device = runner.checkpoint.device
-    try:
-        with torch.inference_mode():
-            if early:
-                return runner.run(rows, early)
-            runner.rehearse(rows)
-            return []
-    except (RowError, EngineDown):
-        raise
-    except Exception as error:
-        if not devices.is_out_of_memory(error):
-            log.debug("A batch of %d rows failed.", len(rows), exc_info=True)
-            if devices.is_device_fault(error):
-                raise EngineDown(f"{device} failed: {_cause(error)} Run again: stored answers are kept.") from None
-            raise RowError("model error", f"{_cause(error)}") from None
-    # Only out here has the traceback let go of the batch's tensors.
-    devices.release(device)
-    longest = max(row.length for row in rows)
-    raise OutOfMemory("out of memory", f"a row of {longest} tokens does not fit on {device}. Shorten it.")
-
-
-def _joined(samples: Sequence[Answer]) -> Answer:
-    return Answer(
-        orjson.dumps([text for sample in samples for text in orjson.loads(sample.payload)]),
-        "length" if any(sample.finish_reason == "length" for sample in samples) else "stop",
-        samples[0].prompt_tokens,
-        sum(sample.completion_tokens or 0 for sample in samples),
-    )
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+def _joined(replies: Sequence[Reply]) -> Reply:
+    """The `n` samples of one request, which were generated as a row each."""
+    samples = [sample for reply in replies for sample in cast(list[Sample], reply.output)]
+    return Reply(samples, replies[0].prompt_tokens, sum(reply.completion_tokens or 0 for reply in replies))

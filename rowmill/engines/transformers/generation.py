@@ -1,6 +1,5 @@
 """Batched text generation."""
 
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
@@ -13,28 +12,27 @@ from rowmill.engines.transformers.completion import Completion
 from rowmill.engines.transformers.devices import free_memory
 from rowmill.engines.transformers.options import Options
 from rowmill.engines.transformers.prompts import TextPrompts, VisionPrompts
-from rowmill.engines.transformers.runner import Early, Row, Runner
+from rowmill.engines.transformers.runner import OnReply, Row, Runner
 from rowmill.engines.transformers.sampler import Sampler
 from rowmill.engines.transformers.sizing import BatchLimits
 from rowmill.errors import BadJob, RowError, require
-from rowmill.job import Job
 from rowmill.job.sampling import Sampling
-from rowmill.types import Answer, Model, Request
+from rowmill.job.settings import ImageSettings, RequestSettings
+from rowmill.types import Model, Reply, Request
 
-_MOST_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
-_MOST_IMAGE_ROWS = {"cpu": 2, "mps": 4, "cuda": 32}
+_MAX_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
+_MAX_IMAGE_ROWS = {"cpu": 2, "mps": 4, "cuda": 32}
 # Past this, a CPU gains nothing from a larger batch, and the first answers only come later.
-_MOST_CPU_TOKENS = 24_576
+_MAX_CPU_TOKENS = 24_576
 
 
 class Generator(Runner):
-    def __init__(self, job: Job, model: Model, options: Options, stopping: threading.Event) -> None:
-        self._job = job
-        self.checkpoint = checkpoint = Checkpoint(model, options, stopping)
-        auto_class = _auto_class(checkpoint, job)
-        checkpoint.load(auto_class, "generate text")
+    def __init__(
+        self, checkpoint: Checkpoint, requests: RequestSettings, options: Options, images: ImageSettings
+    ) -> None:
+        super().__init__(checkpoint, requests, options, images)
         network, tokenizer = checkpoint.network, checkpoint.tokenizer
-        own = network.generation_config
+        own = checkpoint.generation_config
         self._end_tokens = list(dict.fromkeys([*_listed(tokenizer.eos_token_id), *_listed(own.eos_token_id)]))
         pad_token = [*_listed(tokenizer.pad_token_id), *self._end_tokens, 0][0]
         if pad_token >= network.get_input_embeddings().weight.shape[0]:
@@ -44,19 +42,29 @@ class Generator(Runner):
             pad_token_id=pad_token,
             bos_token_id=own.bos_token_id,
             decoder_start_token_id=own.decoder_start_token_id,
-            forced_bos_token_id=own.forced_bos_token_id if job.output_schema is None else None,
+            forced_bos_token_id=own.forced_bos_token_id if requests.output_schema is None else None,
         )
-        sees = auto_class is transformers.AutoModelForImageTextToText
-        self._prompts = (VisionPrompts if sees else TextPrompts)(job, checkpoint, pad_token)
-        self._shrinks = not sees and decoding.can_shrink(network)
+        self._prompts: TextPrompts
+        if _loads_for_images(checkpoint.config, requests):
+            self._prompts = VisionPrompts(checkpoint, options, requests.sampling.max_tokens, pad_token, images)
+            self._shrinks = False
+        else:
+            self._prompts = TextPrompts(checkpoint, options, requests.sampling.max_tokens, pad_token)
+            self._shrinks = decoding.can_shrink(network)
         self._decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         self._vocabulary = checkpoint.config.get_text_config(decoder=True).vocab_size
         self._grammar = None
-        if job.output_schema is not None:
+        if requests.output_schema is not None:
             require("output_schema on the transformers engine", "transformers", "llguidance")
             from rowmill.engines.transformers.grammar import Grammar
 
-            self._grammar = Grammar(job.output_schema, tokenizer, self._vocabulary, self._end_tokens)
+            self._grammar = Grammar(requests.output_schema, tokenizer, self._vocabulary, self._end_tokens)
+
+    @classmethod
+    def load(cls, model: Model, options: Options, requests: RequestSettings) -> Checkpoint:
+        checkpoint = Checkpoint(model, options)
+        checkpoint.load(_auto_class(checkpoint, requests), "generate text")
+        return checkpoint
 
     def tokens_that_fit(self) -> int:
         checkpoint = self.checkpoint
@@ -66,61 +74,67 @@ class Generator(Runner):
 
     def limits(self) -> BatchLimits:
         kind, tokens = self.checkpoint.device.type, self.tokens_that_fit()
-        rows = (_MOST_IMAGE_ROWS if self._job.image_column else _MOST_ROWS).get(kind, 8)
+        rows = (_MAX_IMAGE_ROWS if self.requests.has_images else _MAX_ROWS).get(kind, 8)
         if kind == "cpu":
-            return BatchLimits(rows, min(tokens, _MOST_CPU_TOKENS), padding=0.15, free_padding=256)
+            return BatchLimits(rows, min(tokens, _MAX_CPU_TOKENS), padding=0.15, free_padding=256)
         return BatchLimits(rows, tokens, padding=0.4, free_padding=4096)
 
     def prepare(self, requests: list[Request]) -> Sequence[list[Row] | RowError]:
         return [self._rows(request) for request in requests]
 
-    def run(self, rows: list[Row], early: Early) -> Sequence[Answer | RowError]:
-        return self._generate(rows, self._job.sampling, early)
+    def run(self, rows: list[Row], on_reply: OnReply) -> Sequence[Reply | RowError]:
+        return self._generate(rows, self.requests.sampling, on_reply)
 
-    def rehearse(self, rows: list[Row]) -> None:
-        steps = self._job.sampling.max_tokens
+    def run_worst_case(self, rows: list[Row]) -> None:
+        steps = self.requests.sampling.max_tokens
         if type(rows[0].prompt) is list and not self.checkpoint.config.is_encoder_decoder:
             # As part of the prompt, the answer's tokens fill the same cache without a step for each.
-            rows, steps = [Row(row.length, row.prompt[:1] * (steps - 1) + row.prompt) for row in rows], 1
+            rows = [Row(row.length, row.prompt[:1] * (steps - 1) + row.prompt) for row in rows]
+            steps = 1
         to_the_end = {"max_tokens": steps, "ignore_eos": True, "stop": []}
-        self._generate(rows, self._job.sampling.model_copy(update=to_the_end), lambda row, answer: None)
+        self._generate(rows, self.requests.sampling.model_copy(update=to_the_end), lambda row, reply: None)
 
     def _rows(self, request: Request) -> list[Row] | RowError:
         try:
             prompt, length = self._prompts.read(request)
         except RowError as error:
             return error
-        sampling, seed = self._job.sampling, request.seed
+        sampling, seed = self.requests.sampling, request.seed
         return [
             Row(length + sampling.max_tokens, prompt, None if seed is None else seed + i) for i in range(sampling.n)
         ]
 
-    def _generate(self, rows: list[Row], sampling: Sampling, early: Early) -> list[Answer | RowError]:
+    def _generate(self, rows: list[Row], sampling: Sampling, on_reply: OnReply) -> list[Reply | RowError]:
         network = self.checkpoint.network
         inputs, prompts = self._prompts.batch([row.prompt for row in rows])
         continues = not network.config.is_encoder_decoder
         completions = [Completion(sampling, self._decode, self._end_tokens, ids, continues) for ids in prompts]
         sampler = Sampler(sampling, completions, [row.seed for row in rows], self._end_tokens, self._grammar)
-        unreported = set(sampler.live)
+        unreported = set(sampler.running)
 
         def report() -> None:
-            for index in unreported.difference(sampler.live):
+            for index in unreported.difference(sampler.running):
                 unreported.remove(index)
-                if isinstance(result := completions[index].result, Answer):
-                    early(rows[index], result)
+                if isinstance(result := completions[index].result, Reply):
+                    on_reply(rows[index], result)
 
         if self._shrinks:
             decoding.decode_shrinking(network, inputs, sampler, report)
         else:
-            decoding.decode_whole(network, inputs, sampler, report, sampling.max_tokens)
-        return [cast(Answer | RowError, completion.result) for completion in completions]
+            decoding.decode_with_generate(network, inputs, sampler, report, sampling.max_tokens)
+        return [cast(Reply | RowError, completion.result) for completion in completions]
 
 
-def _auto_class(checkpoint: Checkpoint, job: Job) -> Any:
+def _loads_for_images(config: Any, requests: RequestSettings) -> bool:
+    """Some vision models have no text-only form."""
+    has_vision_form = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    has_text_form = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return requests.has_images or (has_vision_form and not has_text_form)
+
+
+def _auto_class(checkpoint: Checkpoint, requests: RequestSettings) -> Any:
     config = checkpoint.config
-    writes = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if job.image_column or (sees and not writes):
+    if _loads_for_images(config, requests):
         return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
@@ -131,4 +145,6 @@ def _auto_class(checkpoint: Checkpoint, job: Job) -> Any:
 
 
 def _listed(tokens: int | list[int] | None) -> list[int]:
-    return [] if tokens is None else [tokens] if isinstance(tokens, int) else list(tokens)
+    if tokens is None:
+        return []
+    return [tokens] if isinstance(tokens, int) else list(tokens)

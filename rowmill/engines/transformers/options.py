@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from rowmill.engines.transformers.modes import MODES
 from rowmill.errors import BadJob, did_you_mean
-from rowmill.job import Job
+from rowmill.job.settings import EngineSettings, RequestSettings
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
@@ -35,10 +36,11 @@ class Options(BaseModel):
         return None if value == "auto" else value
 
     @classmethod
-    def of(cls, job: Job) -> "Options":
+    def of(cls, settings: EngineSettings) -> "Options":
         """Raises BadJob for anything in the job that this engine cannot honour."""
-        given = {name.replace("-", "_"): value for name, value in job.engine_options.items() if value is not None}
-        for name in given.keys() - cls.model_fields.keys():
+        given = settings.given_options
+        if unknown := given.keys() - cls.model_fields.keys():
+            name = min(unknown)
             hint = did_you_mean(name, cls.model_fields) or f" It has {', '.join(cls.model_fields)}."
             raise BadJob(f"engine_options: the transformers engine has no option {name}.{hint}")
         try:
@@ -47,18 +49,19 @@ class Options(BaseModel):
             first = error.errors()[0]
             wanted = "Use auto, cpu, mps, cuda or cuda:N" if first["loc"][0] == "device" else first["msg"]
             raise BadJob(f"engine_options.{first['loc'][0]} cannot be {first['input']!r}. {wanted}.") from None
-        options._refuse_contradictions(job)
+        options._refuse_contradictions(settings.requests)
         return options
 
-    def _refuse_contradictions(self, job: Job) -> None:
+    def _refuse_contradictions(self, requests: RequestSettings) -> None:
         if self.device_map and self.device != "auto":
             raise BadJob("engine_options: device and device_map both say where the model goes. Keep one.")
-        if self.mm_processor_kwargs and not job.image_column:
+        if self.mm_processor_kwargs and not requests.has_images:
             raise BadJob("engine_options.mm_processor_kwargs has no effect without image_column. Remove it.")
-        if self.default_chat_template_kwargs and job.mode != "generate":
-            raise BadJob(f"engine_options.default_chat_template_kwargs has no effect in mode {job.mode}. Remove it.")
-        for name in ("min_tokens", "ignore_eos"):
-            if job.output_schema is not None and getattr(job.sampling, name):
-                raise BadJob(
-                    f"sampling.{name} would go on past the end of the JSON that output_schema asks for. Keep one."
-                )
+        if self.default_chat_template_kwargs and not MODES[requests.mode].takes_messages:
+            raise BadJob(
+                f"engine_options.default_chat_template_kwargs has no effect in mode {requests.mode}. Remove it."
+            )
+        sampling = requests.sampling
+        if requests.output_schema is not None and (sampling.min_tokens or sampling.ignore_eos):
+            name = "min_tokens" if sampling.min_tokens else "ignore_eos"
+            raise BadJob(f"sampling.{name} would go on past the end of the JSON that output_schema asks for. Keep one.")

@@ -3,15 +3,15 @@
 from typing import Any, NamedTuple
 
 import jinja2
-import orjson
 import torch
 import transformers
 
 from rowmill.engines.transformers.checkpoint import Checkpoint
+from rowmill.engines.transformers.options import Options
 from rowmill.errors import BadJob, RowError
-from rowmill.job import Job
+from rowmill.job.settings import ImageSettings
 from rowmill.media.images import load_image
-from rowmill.types import Request
+from rowmill.types import TOO_LONG, ChatPrompt, Request, TextPrompt
 
 # Stands in for an image's tokens until it is loaded.
 _IMAGE_TOKENS = 1024
@@ -26,17 +26,18 @@ class ImagePrompt(NamedTuple):
 
 
 class TextPrompts:
-    def __init__(self, job: Job, checkpoint: Checkpoint, pad_token: int) -> None:
-        self._job = job
+    def __init__(self, checkpoint: Checkpoint, options: Options, max_tokens: int, pad_token: int) -> None:
+        self._template_settings = options.default_chat_template_kwargs
         self._checkpoint = checkpoint
         self._pad_token = pad_token
         self._templates = checkpoint.tokenizer
         self._vocabulary = checkpoint.network.get_input_embeddings().weight.shape[0]
-        self._context = checkpoint.context_length()
-        self._reserved = 0 if checkpoint.config.is_encoder_decoder else job.sampling.max_tokens
-        if job.sampling.max_tokens >= self._context + checkpoint.config.is_encoder_decoder:
+        self._context = checkpoint.context_length(options.max_model_len)
+        # An encoder-decoder's answer has a context of its own.
+        self._reserved = 0 if checkpoint.config.is_encoder_decoder else max_tokens
+        if self._reserved >= self._context or max_tokens > self._context:
             raise BadJob(
-                f"sampling.max_tokens is {job.sampling.max_tokens}, which leaves no room for a prompt in "
+                f"sampling.max_tokens is {max_tokens}, which leaves no room for a prompt in "
                 f"{checkpoint.name}'s context of {self._context} tokens. Lower it."
             )
         # The first call may change the tokenizer's settings, which is not safe once two threads use it.
@@ -44,17 +45,18 @@ class TextPrompts:
 
     def read(self, request: Request) -> tuple[Any, int]:
         """The prompt and its length. Raises RowError."""
-        body = orjson.loads(request.body)
-        if "messages" in body:
-            text = self._chat([_as_text(message) for message in body["messages"]])
+        prompt = request.prompt()
+        if isinstance(prompt, ChatPrompt):
+            text = self._chat([_as_text(message) for message in prompt.messages])
             ids = self._checkpoint.tokenizer(text, add_special_tokens=False)["input_ids"]
-        elif isinstance(ids := body["prompt"], str):
-            ids = self._checkpoint.tokenizer(ids)["input_ids"]
-        for token in ids:
-            if type(token) is not int or not 0 <= token < self._vocabulary:
-                raise RowError(
-                    "bad prompt", f"{token!r} is not one of the model's token ids, 0 to {self._vocabulary - 1}."
-                )
+        elif isinstance(prompt, TextPrompt):
+            ids = self._checkpoint.tokenizer(prompt.text)["input_ids"]
+        else:
+            ids = prompt.tokens
+        if unknown := [token for token in ids if type(token) is not int or not 0 <= token < self._vocabulary]:
+            raise RowError(
+                "bad prompt", f"{unknown[0]!r} is not one of the model's token ids, 0 to {self._vocabulary - 1}."
+            )
         self._check_length(len(ids))
         return ids, len(ids)
 
@@ -68,7 +70,7 @@ class TextPrompts:
             raise RowError(
                 "bad prompt", f"{self._checkpoint.name} has no chat template. Send it text, with chat: false."
             )
-        settings = self._checkpoint.options.default_chat_template_kwargs
+        settings = self._template_settings
         try:
             return self._templates.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **settings)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
@@ -80,7 +82,7 @@ class TextPrompts:
         if length + self._reserved > self._context:
             answer = f" and max_tokens is {self._reserved}" if self._reserved else ""
             raise RowError(
-                "too long",
+                TOO_LONG,
                 f"the prompt has {length} tokens{answer}, but the model's context is {self._context}. "
                 f"Shorten the prompt{' or lower max_tokens' if self._reserved else ''}.",
             )
@@ -89,23 +91,25 @@ class TextPrompts:
 class VisionPrompts(TextPrompts):
     """For a model that takes images. Its processor pads, so only the thread that runs batches may tokenise with it."""
 
-    def __init__(self, job: Job, checkpoint: Checkpoint, pad_token: int) -> None:
-        super().__init__(job, checkpoint, pad_token)
-        settings = checkpoint.options.mm_processor_kwargs
+    def __init__(
+        self, checkpoint: Checkpoint, options: Options, max_tokens: int, pad_token: int, images: ImageSettings
+    ) -> None:
+        super().__init__(checkpoint, options, max_tokens, pad_token)
+        self._images = images
+        settings = options.mm_processor_kwargs
         self._templates = self._processor = checkpoint.read(transformers.AutoProcessor, **settings)
-        parts = (self._processor, getattr(self._processor, "image_processor", None))
-        known = getattr(getattr(parts[1], "valid_kwargs", None), "__annotations__", {})
-        for name in settings:
-            if name not in known and not any(hasattr(part, name) for part in parts):
-                raise BadJob(f"engine_options.mm_processor_kwargs: {checkpoint.name}'s processor has no option {name}.")
+        if unknown := [name for name in settings if not _has_option(self._processor, name)]:
+            raise BadJob(
+                f"engine_options.mm_processor_kwargs: {checkpoint.name}'s processor has no option {unknown[0]}."
+            )
         self._processor.tokenizer.padding_side = "right" if checkpoint.config.is_encoder_decoder else "left"
 
     def read(self, request: Request) -> tuple[Any, int]:
-        body = orjson.loads(request.body)
-        if "messages" not in body:
+        prompt = request.prompt()
+        if not isinstance(prompt, ChatPrompt):
             return super().read(request)
         images: list[dict[str, Any]] = []
-        text = self._chat([_as_parts(message, images) for message in body["messages"]])
+        text = self._chat([_as_parts(message, images) for message in prompt.messages])
         length = len(self._checkpoint.tokenizer(text, add_special_tokens=False)["input_ids"])
         self._check_length(length)
         return ImagePrompt(text, images, request.attachments), length + _IMAGE_TOKENS * len(images)
@@ -116,7 +120,7 @@ class VisionPrompts(TextPrompts):
             return super().batch(prompts)
         if chats < len(prompts):
             raise RowError("bad prompt", "token ids and messages cannot share a batch.")
-        images = [[load_image(part, prompt.attachments, self._job) for part in prompt.images] for prompt in prompts]
+        images = [[load_image(part, prompt.attachments, self._images) for part in prompt.images] for prompt in prompts]
         texts = [prompt.text for prompt in prompts]
         start = self._processor.tokenizer.bos_token
         inputs = self._processor(
@@ -129,6 +133,12 @@ class VisionPrompts(TextPrompts):
         tokens = [ids[mask.bool()].tolist() for ids, mask in zip(inputs.input_ids, inputs.attention_mask, strict=True)]
         self._check_length(max(map(len, tokens)))
         return dict(inputs.to(self._checkpoint.device, dtype=self._checkpoint.network.dtype)), tokens
+
+
+def _has_option(processor: Any, name: str) -> bool:
+    image_processor = getattr(processor, "image_processor", None)
+    declared = getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", {})
+    return name in declared or hasattr(processor, name) or hasattr(image_processor, name)
 
 
 def _as_text(message: dict[str, Any]) -> dict[str, Any]:
@@ -147,8 +157,10 @@ def _as_parts(message: dict[str, Any], images: list[dict[str, Any]]) -> dict[str
     parts = []
     for part in content if isinstance(content, list) else [content]:
         kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(part, str) or kind == "text":
-            parts.append({"type": "text", "text": part if isinstance(part, str) else part.get("text") or ""})
+        if isinstance(part, str):
+            parts.append({"type": "text", "text": part})
+        elif kind == "text":
+            parts.append({"type": "text", "text": part.get("text") or ""})
         elif kind in ("image", "image_url"):
             images.append(part)
             parts.append({"type": "image"})

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from rowmill.engines.transformers.options import Options
 from rowmill.engines.transformers.sizing import BatchLimits
 from rowmill.errors import RowError
-from rowmill.types import Answer, Request
+from rowmill.job.settings import ImageSettings, RequestSettings
+from rowmill.types import Model, Reply, Request
 
 if TYPE_CHECKING:
     from rowmill.engines.transformers.checkpoint import Checkpoint
@@ -23,13 +25,30 @@ class Row:
     seed: int | None = None
 
 
-Early = Callable[[Row, Answer], None]
+OnReply = Callable[[Row, Reply], None]
 
 
 class Runner(ABC):
-    """`prepare` runs in one thread and `run` in another, so that the device does not wait for the tokenizer."""
+    """Lives for one run. Its checkpoint may have served earlier runs, and may serve later ones.
 
-    checkpoint: "Checkpoint"
+    `prepare` runs in one thread and `run` in another, so that the device does not wait for the tokenizer.
+    """
+
+    def __init__(
+        self, checkpoint: "Checkpoint", requests: RequestSettings, options: Options, images: ImageSettings
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.requests = requests
+
+    @classmethod
+    def for_model(cls, model: Model) -> type["Runner"]:
+        """The class that is to load and run this model."""
+        return cls
+
+    @classmethod
+    @abstractmethod
+    def load(cls, model: Model, options: Options, requests: RequestSettings) -> "Checkpoint":
+        """Loads the weights. They may depend only on what is in the key under which `Session` keeps them warm."""
 
     @abstractmethod
     def tokens_that_fit(self) -> int:
@@ -43,9 +62,9 @@ class Runner(ABC):
     def prepare(self, requests: list[Request]) -> Sequence[list[Row] | RowError]: ...
 
     @abstractmethod
-    def run(self, rows: list[Row], early: Early) -> Sequence[Answer | RowError]:
-        """A result for each row. One that is ready before the rest is also handed to `early`."""
+    def run(self, rows: list[Row], on_reply: OnReply) -> Sequence[Reply | RowError]:
+        """A result for each row. One that is ready before the rest is also handed to `on_reply`."""
 
-    def rehearse(self, rows: list[Row]) -> None:
+    def run_worst_case(self, rows: list[Row]) -> None:
         """Takes as much memory as these rows can."""
-        self.run(rows, lambda row, answer: None)
+        self.run(rows, lambda row, reply: None)

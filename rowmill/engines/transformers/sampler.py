@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rowmill.engines.transformers.grammar import Grammar
 
 # vLLM raises a lower temperature to this, because dividing by it could overflow.
-_LEAST_TEMPERATURE = 0.01
+_MIN_TEMPERATURE = 0.01
 
 
 class Sampler:
@@ -30,7 +30,7 @@ class Sampler:
         end_tokens: Sequence[int],
         grammar: "Grammar | None",
     ) -> None:
-        self.live = list(range(len(completions)))
+        self.running = list(range(len(completions)))
         """The rows that have not ended."""
         self._sampling = sampling
         self._completions = completions
@@ -38,50 +38,53 @@ class Sampler:
         self._end_tokens = list(end_tokens)
         self._grammar = grammar
         self._matchers = [grammar.start() for _ in completions] if grammar else []
-        self._streams: list[torch.Generator] = []
+        self._generators: list[torch.Generator] = []
         self._steps = 0
 
     def step(self, scores: torch.Tensor) -> torch.Tensor:
-        """Takes the float32 scores of the `live` rows, and adds a token to each of those. Returns the tokens."""
+        """Takes the float32 scores of the `running` rows, and adds a token to each of those. Returns the tokens."""
         sampling = self._sampling
         if not self._steps:
             self._begin(scores)
         if self._grammar:
-            scores.masked_fill_(self._grammar.forbidden([self._matchers[row] for row in self.live], scores), -math.inf)
+            matchers = [self._matchers[row] for row in self.running]
+            scores.masked_fill_(self._grammar.forbidden(matchers, scores), -math.inf)
         if self._steps < sampling.min_tokens:
             scores[:, self._end_tokens] = -math.inf
         if penalty := sampling.repetition_penalty:
             penalised = torch.where(scores > 0, scores / penalty, scores * penalty)
-            scores = torch.where(self._seen[self.live], penalised, scores)
-        best, tokens = (self._perturbed(scores) if sampling.temperature else scores).max(dim=1)
+            scores = torch.where(self._seen[self.running], penalised, scores)
+        if sampling.temperature:
+            scores = self._with_gumbel_noise(scores)
+        best, tokens = scores.max(dim=1)
         if penalty:
-            self._seen[self.live, tokens] = True
-        for row, token, score in zip(self.live, tokens.tolist(), best.tolist(), strict=True):
+            self._seen[self.running, tokens] = True
+        for row, token, score in zip(self.running, tokens.tolist(), best.tolist(), strict=True):
             self._add(row, token, score)
-        self.live = [row for row in self.live if self._completions[row].result is None]
+        self.running = [row for row in self.running if self._completions[row].result is None]
         self._steps += 1
         return tokens
 
     def _begin(self, scores: torch.Tensor) -> None:
         if self._sampling.temperature:
             seeds = [secrets.randbits(63) if seed is None else seed % 2**63 for seed in self._seeds]
-            self._streams = [torch.Generator(scores.device).manual_seed(seed) for seed in seeds]
+            self._generators = [torch.Generator(scores.device).manual_seed(seed) for seed in seeds]
         if self._sampling.repetition_penalty:
             self._seen = torch.zeros_like(scores, dtype=torch.bool)
             for row, completion in enumerate(self._completions):
                 self._seen[row, [token for token in completion.prompt if token < scores.shape[1]]] = True
 
-    def _perturbed(self, scores: torch.Tensor) -> torch.Tensor:
-        """Scores with Gumbel noise, whose largest is a sample. Rounding sways it far less than a running sum."""
+    def _with_gumbel_noise(self, scores: torch.Tensor) -> torch.Tensor:
+        """The largest of these scores is a sample. Rounding sways it far less than a running sum."""
         sampling = self._sampling
-        scores = scores / max(sampling.temperature, _LEAST_TEMPERATURE)
+        scores = scores / max(sampling.temperature, _MIN_TEMPERATURE)
         if sampling.top_k:
             scores = TopKLogitsWarper(sampling.top_k)(None, scores)
         if sampling.top_p and sampling.top_p < 1:
             scores = TopPLogitsWarper(sampling.top_p)(None, scores)
         noise = torch.empty_like(scores)
-        for line, row in zip(noise, self.live, strict=True):
-            line.uniform_(generator=self._streams[row])
+        for line, row in zip(noise, self.running, strict=True):
+            line.uniform_(generator=self._generators[row])
         return scores - noise.clamp_(1e-20, 1 - 2**-24).log_().neg_().log_()
 
     def _add(self, row: int, token: int, score: float) -> None:

@@ -1,18 +1,18 @@
 """Tries batch sizes on a job's own rows."""
 
 import random
-import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from rowmill.engines.transformers.engine import OutOfMemory, load_runner, run_batch
 from rowmill.engines.transformers.runner import Row
+from rowmill.engines.transformers.session import OutOfMemory, Session
 from rowmill.engines.transformers.sizing import BatchLimits
 from rowmill.errors import EngineDown, InputRefused, RowError
-from rowmill.job import Job
-from rowmill.types import Answer, Model, Request
+from rowmill.job.settings import EngineSettings
+from rowmill.types import Model, Reply, Request
 
 # Doubling stops after this many sizes in a row that gain less than this.
 _PATIENCE, _GAIN = 2, 1.03
@@ -26,14 +26,18 @@ class Timing(NamedTuple):
 
 
 class Tuner:
-    """Loads the model. `longest` are the input's longest requests, and `typical` a random sample of all."""
+    """Holds the model until `close`. `longest` are the input's longest requests, and `typical` a sample of all."""
 
-    def __init__(self, job: Job, model: Model, longest: list[Request], typical: list[Request]) -> None:
-        self._runner = load_runner(job, model, threading.Event())
+    def __init__(self, settings: EngineSettings, model: Model, longest: list[Request], typical: list[Request]) -> None:
+        self._session = Session(settings, model)
+        self._session.open()
+        self.close = weakref.finalize(self, self._session.close)
+        self._runner = self._session.runner
         self.device = self._runner.checkpoint.device
         prepared = self._runner.prepare([*typical, *longest])
-        self._typical, long_rows = _askable(prepared[: len(typical)]), _askable(prepared[len(typical) :])
+        self._typical, long_rows = _valid_rows(prepared[: len(typical)]), _valid_rows(prepared[len(typical) :])
         if not self._typical:
+            self.close()
             raise InputRefused(f"None of the sampled rows can be asked. The first says: {prepared[0]}")
         self._longest = max([*long_rows, *self._typical], key=lambda row: row.length)
         self.longest_tokens = self._longest.length
@@ -49,8 +53,12 @@ class Tuner:
             return max(1, min(most, self._runner.tokens_that_fit() // self.longest_tokens))
         fits, fails = 0, most + 1
         while fails - fits > 1:
+            # Doubles until a size fails, and then bisects.
             size = min(max(1, 2 * fits), most) if fails > most else (fits + fails) // 2
-            fits, fails = (size, fails) if self._fits(size) else (fits, size)
+            if self._fits(size):
+                fits = size
+            else:
+                fails = size
         if not fits:
             raise EngineDown(f"A row of {self.longest_tokens} tokens does not fit on {self.device}, even alone.")
         return fits
@@ -58,10 +66,11 @@ class Tuner:
     def timings(self, largest: int, seconds: float) -> Iterator[Timing]:
         """Doubles the size until that no longer pays. Each gets `seconds`, or one batch if that takes longer."""
         self._speed(BatchLimits(1), 0)  # The first pass through a model is much slower than the rest.
-        size, best, idle = 1, 0.0, 0
-        while idle < _PATIENCE and (speed := self._speed(BatchLimits(size), seconds)):
+        size, best, without_gain = 1, 0.0, 0
+        while without_gain < _PATIENCE and (speed := self._speed(BatchLimits(size), seconds)):
             yield Timing(size, speed)
-            best, idle = max(best, speed), 0 if speed > best * _GAIN else idle + 1
+            without_gain = 0 if speed > best * _GAIN else without_gain + 1
+            best = max(best, speed)
             if size == largest:
                 break
             size = min(2 * size, largest)
@@ -70,7 +79,7 @@ class Tuner:
 
     def _fits(self, size: int) -> bool:
         try:
-            run_batch(self._runner, [self._longest] * size, None)
+            self._session.run_worst_case([self._longest] * size)
         except OutOfMemory:
             return False
         except RowError as error:
@@ -96,14 +105,14 @@ class Tuner:
 
     def _tokens(self, rows: list[Row]) -> int:
         try:
-            results = run_batch(self._runner, rows, lambda row, answer: None)
+            results = self._session.run_batch(rows)
         except OutOfMemory:
             raise
         except RowError as error:
             raise EngineDown(f"A sampled row fails, so its batch cannot be timed: {error}") from None
-        answers = [result for result in results if isinstance(result, Answer)]
-        return sum((answer.prompt_tokens or 0) + (answer.completion_tokens or 0) for answer in answers)
+        replies = [result for result in results if isinstance(result, Reply)]
+        return sum((reply.prompt_tokens or 0) + (reply.completion_tokens or 0) for reply in replies)
 
 
-def _askable(prepared: Sequence[list[Row] | RowError]) -> list[Row]:
+def _valid_rows(prepared: Sequence[list[Row] | RowError]) -> list[Row]:
     return [row for rows in prepared if not isinstance(rows, RowError) for row in rows]

@@ -18,15 +18,19 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
-    async def call(self, function: Callable[[], T]) -> T:
+    def submit(self, function: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         self._calls.put((function, future))
-        return await asyncio.wrap_future(future)
+        return future
 
-    def stop(self, seconds: float) -> None:
-        """Waits this long at most for the call in hand. Blocks, since a cancelled task cannot await."""
+    async def call(self, function: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(function))
+
+    def stop(self, seconds: float) -> bool:
+        """Whether its calls ended within this time. Blocks, since a cancelled task cannot await."""
         self._calls.put(None)
         self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def _serve(self) -> None:
         while call := self._calls.get():

@@ -5,13 +5,19 @@ import logging
 import time
 from typing import Any, Self
 
+from rowmill._util.secrets import reveal
 from rowmill.engines.base import Engine
-from rowmill.engines.openai.codecs import create_endpoint
+from rowmill.engines.openai.codecs import CODECS
+from rowmill.engines.openai.codecs.base import Target
+from rowmill.engines.openai.engine import post
 from rowmill.engines.vllm.quarantine import ALONE, Quarantine
-from rowmill.engines.vllm.server import VllmServer
+from rowmill.engines.vllm.server import VllmServer, find_vllm
+from rowmill.engines.vllm.serving import SERVING
+from rowmill.engines.warm import Lease
 from rowmill.errors import BadJob, EngineDown, RetryLater, RowError
-from rowmill.job import Job
-from rowmill.types import Answer, Model, Request
+from rowmill.job.settings import EngineSettings
+from rowmill.store.store import digest_of
+from rowmill.types import Model, Reply, Request
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +32,8 @@ _MAX_NUM_SEQS = 1024
 
 
 class VllmEngine(Engine):
-    modes = ("generate", "classify", "embed", "raw")
+    modes = tuple(SERVING)
+    packages = ("vllm",)
     loads_weights = True
     # These move work around. Like the make-up of a batch they can change rounding, but not what is computed.
     harmless_options = frozenset(
@@ -38,39 +45,54 @@ class VllmEngine(Engine):
         """.split()  # noqa: SIM905
     )
 
-    def __init__(self, job: Job, model: Model) -> None:
-        super().__init__(job, model)
-        options = {name.replace("-", "_"): value for name, value in job.engine_options.items() if value is not None}
-        for name in options.keys() & _SET_BY_ROWMILL.keys():
+    def __init__(self, settings: EngineSettings, model: Model) -> None:
+        super().__init__(settings, model)
+        options = settings.given_options
+        if reserved := options.keys() & _SET_BY_ROWMILL.keys():
+            name = min(reserved)
             raise BadJob(f"engine_options.{name}: Rowmill sets this itself. {_SET_BY_ROWMILL[name]}")
         self._max_restarts = _whole_number(options, "max_restarts", 10)
         replicas = _whole_number(options, "data_parallel_size", 1)
         # Twice what it runs at once, so that its own queue refills a batch without a round trip.
         self.concurrency = 2 * _whole_number(options, "max_num_seqs", _MAX_NUM_SEQS) * replicas
-        self._endpoint = create_endpoint(job, model, _adapter(job, options))
+        self._target = Target(None if self.rows_name_the_model(settings) else _adapter(options), (), settings.options)
+        if codec := CODECS.get(settings.requests.mode):
+            codec(settings.requests, self._target)  # Refuses now what it would refuse when the engine starts.
         lora = {"enable_lora": True} if options.get("lora_modules") else {}
         self._options = lora | {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
 
         self._server: VllmServer | None = None
         self._restarts = 0
-        self._answered_since_conviction = False
+        self._answered_since_bad_row = False
         self._in_flight = 0
         self._last_sign_of_life = 0.0
         self._down: EngineDown | None = None
         self._changing = asyncio.Lock()
         self._quarantine = Quarantine()
 
+    @classmethod
+    def rows_name_the_model(cls, settings: EngineSettings) -> bool:
+        codec = CODECS.get(settings.requests.mode)
+        return codec is not None and codec.rows_choose_target
+
     async def __aenter__(self) -> Self:
-        await self._start()
+        serving = await asyncio.to_thread(SERVING[self.settings.requests.mode], self.settings, self.model, self._target)
+        self._codec, self._options = serving.codec, serving.options | self._options
+        key = digest_of([find_vllm(), self.model.name, self.model.identity, reveal(self._options)])
+        self._lease = Lease(key, VllmServer.stop, keep_warm=self.settings.keep_warm)
+        await self._start(self._lease.take())
         self._watcher = asyncio.create_task(self._watch())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._watcher.cancel()
-        if self._server:
-            await self._server.stop()
+        if server := self._server:
+            try:
+                await server.disconnect()
+            finally:
+                self._lease.give_back(server)
 
-    async def infer(self, request: Request) -> Answer:
+    async def infer(self, request: Request) -> Reply:
         crashes = 0
         while True:
             async with self._quarantine.admit(crashes):
@@ -82,23 +104,23 @@ class VllmEngine(Engine):
                         raise
                 if crashes >= ALONE:
                     cause = " ".join(server.cause().split())
-                    self._convict()
+                    self._refund_restarts()
                     await self._restart(server)
                     raise RowError("engine crash", f"vLLM dies on this row, also when it runs alone. {cause}")
             crashes += 1
             await self._restart(server)
 
-    async def _ask(self, server: VllmServer, request: Request) -> Answer:
+    async def _ask(self, server: VllmServer, request: Request) -> Reply:
         if not self._in_flight:
             self._last_sign_of_life = time.monotonic()
         self._in_flight += 1
         try:
-            answer = await self._endpoint.ask(server.client, request)
+            reply = await post(server.client, self._codec, request, self.settings.images)
         finally:
             self._in_flight -= 1
         self._last_sign_of_life = time.monotonic()
-        self._answered_since_conviction = True
-        return answer
+        self._answered_since_bad_row = True
+        return reply
 
     async def _current(self) -> VllmServer:
         async with self._changing:
@@ -106,22 +128,36 @@ class VllmEngine(Engine):
                 raise self._down or EngineDown("vLLM was stopped.")
             return self._server
 
-    async def _start(self) -> None:
-        options = await asyncio.to_thread(self._endpoint.vllm_options) | self._options
-        server = VllmServer(self.model, options, rows_choose_target=self._endpoint.rows_choose_target)
+    async def _start(self, warm: VllmServer | None = None) -> None:
+        if warm and await self._adopt(warm):
+            return
+        log.info("Loading the model.")
+        server = VllmServer(self.model, self._options)
         try:
+            await server.connect(self._codec.classify_error)
             await server.wait_until_ready()
         except BaseException:
-            await server.stop()
+            await server.close()
             raise
         self._server = server
+
+    async def _adopt(self, warm: VllmServer) -> bool:
+        """Goes on with the vLLM of an earlier run, unless it has died since."""
+        try:
+            await warm.connect(self._codec.classify_error)
+            if await warm.is_healthy():
+                self._server, self.was_warm = warm, True
+        finally:
+            if self._server is None:
+                await warm.close()
+        return self._server is not None
 
     async def _restart(self, dead: VllmServer) -> None:
         async with self._changing:
             if dead is not self._server:
                 return
             self._server, cause = None, dead.cause()
-            await dead.stop()
+            await dead.close()
             self._restarts += 1
             try:
                 if self._restarts > self._max_restarts:
@@ -135,21 +171,22 @@ class VllmEngine(Engine):
                 self._down = error
                 raise
 
-    def _convict(self) -> None:
+    def _refund_restarts(self) -> None:
         """The restarts that found a bad row are given back, unless the engine dies on everything."""
-        if self._answered_since_conviction:
+        if self._answered_since_bad_row:
             self._restarts = max(0, self._restarts - ALONE - 1)
-        self._answered_since_conviction = False
+        self._answered_since_bad_row = False
 
     async def _watch(self) -> None:
         """A request may wait long in vLLM's queue, so request_timeout bounds the engine's silence instead."""
+        timeout = self.settings.server.request_timeout
         while True:
             await asyncio.sleep(0.5)
             if server := self._server:
                 server.relay_log()
-                if self._in_flight and time.monotonic() - self._last_sign_of_life > self.job.request_timeout:
-                    log.warning("vLLM answered nothing within request_timeout (%g s).", self.job.request_timeout)
-                    await server.stop()
+                if self._in_flight and time.monotonic() - self._last_sign_of_life > timeout:
+                    log.warning("vLLM answered nothing within request_timeout (%g s).", timeout)
+                    await server.close()
 
 
 def _whole_number(options: dict[str, Any], name: str, default: int) -> int:
@@ -159,11 +196,11 @@ def _whole_number(options: dict[str, Any], name: str, default: int) -> int:
     return int(value)
 
 
-def _adapter(job: Job, options: dict[str, Any]) -> str | None:
+def _adapter(options: dict[str, Any]) -> str | None:
     """The name to ask for: unless a request names the adapter, the base model answers it."""
     modules = options.get("lora_modules") or []
     modules = modules if isinstance(modules, list) else [modules]
-    if not modules or job.mode == "raw":
+    if not modules:
         return None
     if len(modules) > 1:
         raise BadJob("engine_options.lora_modules: a job asks one adapter. Keep one, or name them per row in mode raw.")

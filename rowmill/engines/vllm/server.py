@@ -9,12 +9,14 @@ import shutil
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from rowmill._util.child import Child, private_folder
 from rowmill._util.secrets import redact, reveal
 from rowmill._util.telemetry import usage_reporting_off
 from rowmill.engines.http import HttpClient
+from rowmill.engines.statuses import HttpResponse
 from rowmill.errors import BadJob, EngineDown, RetryLater, missing_extra
 from rowmill.types import Model
 
@@ -46,7 +48,7 @@ def as_flags(options: dict[str, Any]) -> list[str]:
 
 
 class VllmServer:
-    def __init__(self, model: Model, options: dict[str, Any], *, rows_choose_target: bool) -> None:
+    def __init__(self, model: Model, options: dict[str, Any]) -> None:
         named = find_vllm()
         if named is None:
             raise missing_extra("The vllm engine, unless ROWMILL_VLLM names a vllm command,", "vllm")
@@ -68,16 +70,22 @@ class VllmServer:
             pinned["tokenizer_revision"] = model.hub_revision
 
         folder = private_folder()
-        socket = str(folder / "vllm.sock")
-        flags = as_flags({"uds": socket, "disable_uvicorn_access_log": True} | pinned | options)
+        self._socket = str(folder / "vllm.sock")
+        flags = as_flags({"uds": self._socket, "disable_uvicorn_access_log": True} | pinned | options)
         log.debug("Starting %s serve %s %s", executable, model.name, " ".join(flags))
         self._child = Child([executable, "serve", str(model.name), *flags], env, folder)
         self._log = self._child.log.open(errors="replace")
         self._last_lines: deque[str] = deque(maxlen=1000)
-        self.client = HttpClient(["http://localhost"], socket=socket, rows_choose_target=rows_choose_target)
+
+    async def connect(self, classify_error: Callable[[HttpResponse], Exception]) -> None:
+        """Makes `client`, which belongs to the running event loop. The process does not, so it can outlast a run."""
+        self.client = HttpClient(["http://localhost"], socket=self._socket, classify_error=classify_error)
+        await self.client.__aenter__()
+
+    async def disconnect(self) -> None:
+        await self.client.__aexit__()
 
     async def wait_until_ready(self) -> None:
-        await self.client.__aenter__()
         heard = time.monotonic()
         while not await self.is_healthy():
             running = self._child.running
@@ -116,8 +124,12 @@ class VllmServer:
         lines = causes[-4:] or errors[-1:] or list(self._last_lines)[-6:]
         return "From its log:\n" + "\n".join(f"  {line[:700]}" for line in lines)
 
-    async def stop(self) -> None:
+    def stop(self) -> None:
+        """Blocks for a few seconds at most."""
         self.relay_log()
         self._log.close()
         self._child.stop()
-        await self.client.__aexit__()
+
+    async def close(self) -> None:
+        self.stop()
+        await self.disconnect()

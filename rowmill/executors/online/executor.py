@@ -8,52 +8,55 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
+from rowmill._util.event_loop import first_cause
 from rowmill._util.humanize import duration
-from rowmill.engines import create_engine, engine_class
+from rowmill.engines import Engine, create_engine, engine_class
 from rowmill.errors import EngineDown
-from rowmill.executors.checkpoints import Checkpoints
+from rowmill.executors.base import Assignment, Executor
+from rowmill.executors.online.checkpoints import Checkpoints
+from rowmill.executors.online.concurrency import ConcurrencyLimiter
 from rowmill.executors.online.health import Health
+from rowmill.executors.online.rates import RateLimiter
 from rowmill.executors.online.sender import RetryingSender
 from rowmill.executors.payload_log import PayloadLog
 from rowmill.executors.progress import Progress
-from rowmill.pipeline.run import Run
+from rowmill.modes import mode_class
 from rowmill.plan import Chunk, Plan
-from rowmill.types import Request
+from rowmill.types import Failure, Request
 
 log = logging.getLogger(__name__)
 
 
-class Runner:
-    """The engine starts on first need. Leaving stores what has arrived and stops the engine, whatever the reason.
+class OnlineExecutor(Executor):
+    """The engine starts on first need."""
 
-    An error that stops the run is raised by every call that is waiting then, and by every later one.
-    """
-
-    def __init__(self, run: Run, plan: Plan) -> None:
-        self._run = run
-        self._plan = plan
-        self.progress = Progress(plan.missing)
-        self._asker: RetryingSender | None = None
+    def __init__(self, assignment: Assignment, plan: Plan, on_progress: Callable[[Progress], None]) -> None:
+        super().__init__(assignment, plan, on_progress)
+        self._sender: RetryingSender | None = None
         self._starting = asyncio.Lock()
         self._stack = AsyncExitStack()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._probing: asyncio.Task[None] | None = None
+        self._canary: asyncio.Task[None] | None = None
         self._handed_over: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._stopped = asyncio.Event()
         self._error: BaseException | None = None
+        self._payload_log: PayloadLog | None = None
 
     async def __aenter__(self) -> Self:
-        run = self._run
-        self._checkpoints = Checkpoints(run.cache, run.failures, self._plan.max_tokens, run.job.flush_every)
-        self._payload_log = PayloadLog(run) if run.job.payload_log != "off" else None
+        assignment, settings = self._assignment, self._assignment.settings
+        self._checkpoints = Checkpoints(
+            assignment.cache, assignment.failures, self._plan.max_tokens, settings.flush_every
+        )
+        if assignment.payload_log:
+            self._payload_log = PayloadLog(assignment.payload_log, settings.payload_log, assignment.engine.requests)
         self._spawn(self._checkpoints.keep_writing())
-        self._spawn(self.progress.report())
+        self._spawn(self.progress.report(self._on_progress))
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
         try:
-            if kind is None and self._probing:
-                await self._unless_stopped(self._probing)
+            if kind is None and self._canary:
+                await self._unless_stopped(self._canary)
         finally:
             tasks = list(self._tasks)
             for task in tasks:
@@ -66,16 +69,15 @@ class Runner:
                     if self._payload_log:
                         self._payload_log.close()
 
-    async def probe(self, chunk: Chunk) -> None:
-        """Sends the chunk ahead of the others. If all of it fails, the run stops with EngineDown.
+    async def send_canary(self, chunk: Chunk) -> None:
+        """A server, which may bill for each request, gets no others until the first answer.
 
-        A server, which may bill for each request, gets no others until the first answer. An engine of Rowmill's own
-        would only stand idle meanwhile, so for that this returns as soon as the chunk is in flight.
+        An engine of Rowmill's own would only stand idle meanwhile, so for that this returns once the chunk is sent.
         """
         answered = asyncio.Event()
-        errors: list[str] = []
+        errors: list[Failure] = []
 
-        def note(error: str | None) -> None:
+        def note(error: Failure | None) -> None:
             if error is None:
                 answered.set()
                 return
@@ -87,61 +89,70 @@ class Runner:
                     "Fix the job or the input. To go on regardless, set checks.max_failed_fraction to 1."
                 )
 
-        self._probing = self._spawn(self._ask_all(chunk, note))
-        is_own = engine_class(self._run.model.engine).loads_weights
+        self._canary = self._spawn(self._ask_all(chunk, note))
+        is_own = engine_class(self._assignment.model.engine).loads_weights
         await self._unless_stopped(self.handed_over(chunk) if is_own else answered.wait())
 
     async def ask(self, chunk: Chunk) -> None:
-        """Returns once each of the chunk's requests has a stored answer or a recorded failure."""
-        if chunk.missing > len(chunk.probed):
+        if chunk.to_ask:
             await self._unless_stopped(self._spawn(self._ask_all(chunk)))
 
     async def handed_over(self, chunk: Chunk) -> None:
-        """Returns when the chunk's last request is in flight, which is when the next chunk should start."""
+        """Returns when the chunk's last request is in flight."""
         await self._handed_over[chunk.name].wait()
 
-    async def _ask_all(self, chunk: Chunk, note: Callable[[str | None], None] | None = None) -> None:
-        asker = await self.start()
-        queue = _Queue(chunk.requests(self._run), self._handed_over[chunk.name])
+    async def _ask_all(self, chunk: Chunk, note: Callable[[Failure | None], None] | None = None) -> None:
+        sender = await self.start()
+        queue = _Queue(chunk.requests(), self._handed_over[chunk.name])
 
         async def lane(request: Request) -> None:
             """Asks one request after another while there is room, which is cheaper than a task for each."""
             while True:
-                error = await asker.ask(request)
+                error = await sender.send(request)
                 if note:
                     note(error)
-                if queue.next is None or not asker.try_admit():
+                if queue.next is None or not sender.try_admit():
                     return
                 request = queue.take()
 
         async with asyncio.TaskGroup() as lanes:
             while queue.next is not None:
-                if asker.try_admit():
+                if sender.try_admit():
                     lanes.create_task(lane(queue.take()))
                 else:
-                    await asker.window.changed()
+                    await sender.limiter.changed()
         await self._checkpoints.flush()
 
     async def start(self) -> RetryingSender:
         """Starts the engine unless it runs. Asking does so by itself."""
         async with self._starting:
-            if self._asker is None:
-                run, plan, began = self._run, self._plan, time.monotonic()
-                engine = create_engine(run.job, run.model)
-                if engine.loads_weights:
-                    log.info("Loading the model.")
+            if self._sender is None:
+                began = time.monotonic()
+                engine = create_engine(self._assignment.engine, self._assignment.model)
                 await self._stack.enter_async_context(engine)
                 self.progress.started = time.monotonic()
                 self.progress.engine_start_seconds = self.progress.started - began
-                if engine.loads_weights:
+                if engine.loads_weights and not engine.was_warm:
                     log.info("The model is ready after %s.", duration(self.progress.engine_start_seconds))
-                witness = Request(b"", plan.witness) if plan.witness else None
-                answered = next(plan.answered.requests(run)) if plan.answered else None
-                health = Health(engine, run.job.outage_timeout, witness, answered)
-                self._asker = RetryingSender(
-                    run.job, engine, health, self._checkpoints, self.progress, self._payload_log
-                )
-            return self._asker
+                self._sender = self._create_sender(engine)
+            return self._sender
+
+    def _create_sender(self, engine: Engine) -> RetryingSender:
+        settings, plan = self._assignment.settings, self._plan
+        server, requests = engine.settings.server, engine.settings.requests
+        health_check = Request(b"", plan.health_check) if plan.health_check else None
+        answered = next(plan.answered.requests()) if plan.answered else None
+        most_output_tokens = mode_class(requests.mode).tokens_per_sample(requests) * requests.sampling.n
+        return RetryingSender(
+            engine,
+            limiter=ConcurrencyLimiter(settings.concurrency or engine.concurrency),
+            rates=RateLimiter(settings, most_output_tokens),
+            max_attempts=server.max_attempts,
+            health=Health(engine, server.outage_timeout, health_check, answered),
+            checkpoints=self._checkpoints,
+            progress=self.progress,
+            payload_log=self._payload_log,
+        )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def finished(task: asyncio.Task[None]) -> None:
@@ -181,10 +192,3 @@ class _Queue:
         if taken is None:
             raise LookupError("The queue is empty.")
         return taken
-
-
-def first_cause(error: BaseException) -> BaseException:
-    """What a task group failed of: the other tasks only saw the same."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

@@ -13,7 +13,7 @@ from rowmill.types import Request
 log = logging.getLogger(__name__)
 
 _OUTAGE_SECONDS, _NEVER_REACHED_SECONDS = 600.0, 30.0
-_WITNESS_SECONDS = 1.0
+_CHECK_SECONDS = 1.0
 _WARNING_SECONDS = 60.0
 FEW_ROWS = 8
 
@@ -22,25 +22,25 @@ class Health:
     """A row is blamed only on evidence that the engine works: an answer to something sent after the row failed.
 
     Where no other row is left to give that evidence, one request is sent for it, and its answer thrown away: the mode's
-    `witness` if it has one, else a request that was answered before.
+    `health_check` if it has one, else a request that was answered before.
     """
 
     def __init__(
-        self, engine: Engine, timeout: float | None, witness: Request | None, answered: Request | None
+        self, engine: Engine, timeout: float | None, health_check: Request | None, answered: Request | None
     ) -> None:
         self._engine = engine
         self._timeout = timeout
-        self._witness = witness
+        self._health_check = health_check
         self._answered = answered
         self._proven_at = 0.0
         self._reached = False
         self._trouble_since: float | None = None
-        self._witness_failed_at = self._warned_at = -math.inf
+        self._check_failed_at = self._warned_at = -math.inf
         self._asking = asyncio.Lock()
         self.rows_in_trouble = 0
 
     def responded(self, sent: float, answered: Request | None) -> None:
-        """The engine answered a request, or gave a verdict on it."""
+        """The engine answered a request, or refused it."""
         if sent > self._proven_at:
             self._proven_at = sent
         self._answered = answered or self._answered
@@ -48,7 +48,8 @@ class Health:
 
     def failed(self, error: RetryLater) -> None:
         now = time.monotonic()
-        self._reached |= not str(error).startswith("no connection")
+        no_connection = isinstance(error, Unreachable) and error.failure.status is None
+        self._reached |= not no_connection
         self._trouble_since = self._trouble_since or now
         level = logging.WARNING if now - self._warned_at > _WARNING_SECONDS else logging.DEBUG
         self._warned_at = now if level == logging.WARNING else self._warned_at
@@ -71,18 +72,18 @@ class Health:
             if self._proven_at > failed_at:
                 return True
             # A server that does respond, about only a few rows, is not sent someone's real request a second time.
-            if not self._witness and self.rows_in_trouble < FEW_ROWS and not isinstance(error, Unreachable):
+            if not self._health_check and self.rows_in_trouble < FEW_ROWS and not isinstance(error, Unreachable):
                 return True
-            witness = self._witness or self._answered
-            if witness and time.monotonic() - self._witness_failed_at > _WITNESS_SECONDS:
+            check = self._health_check or self._answered
+            if check and time.monotonic() - self._check_failed_at > _CHECK_SECONDS:
                 sent = time.monotonic()
                 try:
-                    await self._engine.infer(witness)
+                    await self._engine.infer(check)
                 except RowError:
                     pass
                 except RetryLater:
-                    self._witness_failed_at = time.monotonic()
-                if self._witness_failed_at < sent:
+                    self._check_failed_at = time.monotonic()
+                if self._check_failed_at < sent:
                     self.responded(sent, None)
                     return True
             if self.is_overdue():

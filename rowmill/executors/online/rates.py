@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from rowmill.job import Job
-from rowmill.types import Answer, Request
+from rowmill.job.settings import ExecutorSettings
+from rowmill.types import Reply, Request
 
 _BYTES_PER_TOKEN = 4
 
@@ -18,10 +18,11 @@ class _Bucket:
         self._at = time.monotonic()
 
     def spend(self, amount: float) -> None:
+        """A negative amount is a refund."""
         now = time.monotonic()
-        self._level = min(self._rate / 10, self._level + (now - self._at) * self._rate - min(amount, 0)) - max(
-            amount, 0
-        )
+        refund, cost = max(-amount, 0), max(amount, 0)
+        refilled = self._level + (now - self._at) * self._rate + refund
+        self._level = min(self._rate / 10, refilled) - cost
         self._at = now
 
     def seconds_in_debt(self) -> float:
@@ -30,10 +31,11 @@ class _Bucket:
 
 
 class RateLimiter:
-    def __init__(self, job: Job) -> None:
-        self._requests = _Bucket(job.requests_per_minute) if job.requests_per_minute else None
-        self._tokens = _Bucket(job.tokens_per_minute) if job.tokens_per_minute else None
-        self._most_out = job.sampling.max_tokens * job.sampling.n if job.mode == "generate" else 0
+    def __init__(self, settings: ExecutorSettings, most_output_tokens: int) -> None:
+        """`most_output_tokens` is for one request."""
+        self._requests = _Bucket(settings.requests_per_minute) if settings.requests_per_minute else None
+        self._tokens = _Bucket(settings.tokens_per_minute) if settings.tokens_per_minute else None
+        self._most_output_tokens = most_output_tokens
         self._turn = asyncio.Lock()
         self.limited = bool(self._requests or self._tokens)
 
@@ -45,10 +47,10 @@ class RateLimiter:
                         await asyncio.sleep(min(seconds, 0.25))  # An answer may settle some of the debt meanwhile.
                     bucket.spend(amount)
 
-    def settle(self, request: Request, answer: Answer) -> None:
+    def settle(self, request: Request, reply: Reply) -> None:
         """Replaces the estimate with the server's own count."""
-        if self._tokens and answer.prompt_tokens is not None:
-            self._tokens.spend(answer.prompt_tokens + (answer.completion_tokens or 0) - self._estimate(request))
+        if self._tokens and reply.prompt_tokens is not None:
+            self._tokens.spend(reply.prompt_tokens + (reply.completion_tokens or 0) - self._estimate(request))
 
     def _estimate(self, request: Request) -> float:
-        return len(request.body) / _BYTES_PER_TOKEN + self._most_out
+        return len(request.body) / _BYTES_PER_TOKEN + self._most_output_tokens

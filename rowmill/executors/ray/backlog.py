@@ -12,7 +12,7 @@ class Work:
     chunk: Chunk
     """What is left to ask of it."""
     position: int
-    """In the plan. The probe's is next to none."""
+    """The chunk's position in the plan. The canary's is adjacent to no other."""
     announced: bool = False
     asked: asyncio.Event = field(default_factory=asyncio.Event)
     """Set by its task, before which no replica may begin it."""
@@ -20,7 +20,7 @@ class Work:
 
     @property
     def rows(self) -> int:
-        return self.chunk.missing - len(self.chunk.probed)
+        return self.chunk.to_ask
 
 
 class Backlog:

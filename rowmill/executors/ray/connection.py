@@ -11,8 +11,9 @@ from typing import Any
 
 import ray
 
+from rowmill._util.process import environment_defaults
 from rowmill._util.secrets import redact
-from rowmill._util.telemetry import usage_reporting_off
+from rowmill._util.telemetry import USAGE_REPORTING_OFF
 from rowmill.errors import BadJob, EngineDown
 from rowmill.executors.ray.sizing import Resources
 
@@ -68,13 +69,13 @@ def _connect(address: str) -> None:
     named = (os.environ.get("RAY_ADDRESS") or address) if address == "auto" else address
     if named == "local" or "://" in named:  # With `local`, Ray would start a cluster.
         raise BadJob(f"cluster.address is auto and RAY_ADDRESS is {named}. Unset it, or name the head's host:port.")
-    os.environ.update(usage_reporting_off())
     # Ray's native handler takes SIGTERM for a crash. Its variable for this is read at import, which may be past.
     ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     try:
         if named != "auto":
-            _knock(named)
-        ray.init(named, log_to_driver=False, logging_level=logging.ERROR)
+            _try_socket(named)
+        with environment_defaults(USAGE_REPORTING_OFF):
+            ray.init(named, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         cause = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".")
         raise EngineDown(
@@ -94,7 +95,7 @@ def _divert_notices() -> None:
     worker.print_to_stdstream = to_log
 
 
-def _knock(address: str) -> None:
+def _try_socket(address: str) -> None:
     """Ray itself keeps trying a wrong address for many minutes."""
     host, _, port = address.rpartition(":")
     socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()

@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
+from rowmill._util.event_loop import first_cause
 from rowmill._util.humanize import count
 from rowmill.errors import BadJob, EngineDown
 from rowmill.executors import Progress
-from rowmill.executors.online.executor import first_cause
 from rowmill.executors.ray.backlog import Backlog, Work
-from rowmill.executors.ray.handle import Handle, Lost, refusal
-from rowmill.executors.ray.sizing import Needs
+from rowmill.executors.ray.handle import ReplicaHandle, ReplicaLost, refusal
+from rowmill.executors.ray.sizing import ReplicaSize
 from rowmill.executors.ray.worker_context import WorkerContext
 from rowmill.plan import Chunk
 
@@ -25,28 +25,28 @@ class ReplicaPool:
     def __init__(
         self,
         works: Sequence[Work],
-        probe: Work | None,
+        canary: Work | None,
         progress: Progress,
         remainders: Callable[[list[Chunk]], Awaitable[list[Chunk]]],
     ) -> None:
         self._backlog = Backlog(works)
-        self._probe = probe
+        self._canary = canary
         """While it waits for a replica."""
-        self._probed = probe is None
+        self._canary_passed = canary is None
         self._progress = progress
         self._remainders = remainders
         self._began = time.monotonic()
         self._changed = asyncio.Event()
-        self._hired = 0
-        self.handles: dict[Handle, asyncio.Task[None]] = {}
+        self._created = 0
+        self.handles: dict[ReplicaHandle, asyncio.Task[None]] = {}
         self.due: list[Work] = []
         """Taken by a replica, which waits for its task to ask."""
-        self.barred: set[str] = set()
+        self.excluded_nodes: set[str] = set()
         self.most_ready = self.deaths = 0
 
     @property
     def finished(self) -> bool:
-        return not (self._backlog or self._probe or self.handles)
+        return not (self._backlog or self._canary or self.handles)
 
     def notify(self) -> None:
         self._changed.set()
@@ -56,29 +56,29 @@ class ReplicaPool:
         while not condition():
             await self._changed.wait()
 
-    def resize(self, most: int, needs: Needs, briefing: WorkerContext, group: asyncio.TaskGroup) -> None:
+    def resize(self, most: int, size: ReplicaSize, context: WorkerContext, group: asyncio.TaskGroup) -> None:
         """Asks Ray for more replicas, or lets go of those that would be ready only when all is taken."""
-        waiting = len(self._backlog) or int(bool(self._probe))
+        waiting = len(self._backlog) or int(bool(self._canary))
         for _ in range(min(most - len(self.handles), waiting - sum(not one.ready for one in self.handles))):
-            self._hired += 1
-            handle = Handle(self._hired, needs, self.barred, self._progress)
-            self.handles[handle] = group.create_task(self._employ(handle, briefing))
+            self._created += 1
+            handle = ReplicaHandle(self._created, size, self.excluded_nodes, self._progress)
+            self.handles[handle] = group.create_task(self._supervise(handle, context))
         if not waiting:
-            for handle in [one for one in self.handles if not (one.ready or one.held or one.probe)]:
+            for handle in [one for one in self.handles if not (one.ready or one.assigned or one.canary)]:
                 self.handles[handle].cancel()
-                self._dismiss(handle)
+                self._remove(handle)
 
-    async def _employ(self, handle: Handle, briefing: WorkerContext) -> None:
+    async def _supervise(self, handle: ReplicaHandle, context: WorkerContext) -> None:
         """One actor through all of its lives."""
         deaths = 0
         while True:
             await handle.place()
             finished_before = handle.finished
             try:
-                if await self._join(handle, briefing):
+                if await self._join(handle, context):
                     await self._serve(handle)
                 break
-            except Lost as lost:
+            except ReplicaLost as lost:
                 cause = f"{handle.name} on {handle.address} is lost: {lost}"
             handle.ready, handle.last, handle.unsent = False, None, 0
             stored, left = await self._take_back(handle)
@@ -90,37 +90,37 @@ class ReplicaPool:
                     "at Ray's logs there, then run again: stored answers are kept."
                 )
             log.warning("%s. It leaves %s to ask again, and Ray restarts it.", cause, count(left, "request"))
-        self._dismiss(handle)
+        self._remove(handle)
 
-    async def _join(self, handle: Handle, briefing: WorkerContext) -> bool:
+    async def _join(self, handle: ReplicaHandle, context: WorkerContext) -> bool:
         """A node that joins late and cannot work is left out, unless no other is working."""
         try:
-            await handle.call("join", briefing)
+            await handle.call("join", context)
         except BadJob as error:
-            if not any(other.node_id not in ("", handle.node_id, *self.barred) for other in self.handles):
+            if not any(other.node_id not in ("", handle.node_id, *self.excluded_nodes) for other in self.handles):
                 raise refusal(handle.address, error) from None
-            if handle.node_id not in self.barred:
+            if handle.node_id not in self.excluded_nodes:
                 log.warning("%s The run goes on without it.", refusal(handle.address, error))
-            self.barred.add(handle.node_id)
+            self.excluded_nodes.add(handle.node_id)
             return False
         return True
 
-    async def _serve(self, handle: Handle) -> None:
+    async def _serve(self, handle: ReplicaHandle) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                listening = group.create_task(handle.listen())
+                polling = group.create_task(handle.keep_polling())
                 await handle.call("start")
-                await handle.hear(wait=False)
+                await handle.poll(wait=False)
                 self._note_ready(handle)
                 await self._feed(handle, group)
                 await handle.call("stop", True)
-                handle.probe = None
-                listening.cancel()
+                handle.canary = None
+                polling.cancel()
         except ExceptionGroup as errors:
-            raise first_cause(errors.split(Lost)[1] or errors) from None
-        await handle.hear_last()
+            raise first_cause(errors.split(ReplicaLost)[1] or errors) from None
+        await handle.poll_last()
 
-    def _note_ready(self, handle: Handle) -> None:
+    def _note_ready(self, handle: ReplicaHandle) -> None:
         handle.ready = True
         ready = sum(other.ready for other in self.handles)
         self.most_ready = max(self.most_ready, ready)
@@ -129,39 +129,39 @@ class ReplicaPool:
             self._progress.engine_start_seconds = self._progress.started - self._began
         log.info("%s takes work on %s; %s in all.", handle.name, handle.address, count(ready, "replica"))
 
-    async def _feed(self, handle: Handle, group: asyncio.TaskGroup) -> None:
+    async def _feed(self, handle: ReplicaHandle, group: asyncio.TaskGroup) -> None:
         """Returns when it holds nothing and nothing waits."""
         while True:
-            await self.until(lambda: self._probe or self._has_room(handle) or not (self._backlog or handle.held))
-            if probe := self._probe:
-                handle.probe, self._probe = probe, None
-                await probe.asked.wait()
-                await handle.call("probe", probe.chunk)
-                probe.done = self._probed = True
+            await self.until(lambda: self._canary or self._has_room(handle) or not (self._backlog or handle.assigned))
+            if canary := self._canary:
+                handle.canary, self._canary = canary, None
+                await canary.asked.wait()
+                await handle.call("canary", canary.chunk)
+                canary.done = self._canary_passed = True
             elif self._backlog:
                 work = self._backlog.take(handle.last, [other.last for other in self.handles if other is not handle])
-                handle.held.add(work)
+                handle.assigned.add(work)
                 handle.last, handle.unsent = work.position, handle.unsent + 1
                 if not work.announced:
                     work.announced = True
                     self.due.append(work)
-                group.create_task(self._carry(handle, work))
+                group.create_task(self._run_chunk(handle, work))
             else:
                 return
             self.notify()
 
-    def _has_room(self, handle: Handle) -> bool:
-        if not (self._probed and self._backlog):
+    def _has_room(self, handle: ReplicaHandle) -> bool:
+        if not (self._canary_passed and self._backlog):
             return False
         placed = sum(bool(other.node_id) for other in self.handles)
         # One chunk waits at the replica, to hide the round trip. Near the end it would only keep work from others.
         if handle.unsent > (len(self._backlog) > placed):
             return False
         # vLLM takes thousands of requests at once, so the first replica to load could take all of a small job.
-        held = {other: sum(work.rows for work in other.held) for other in self.handles}
-        return len(handle.held) < 2 or held[handle] * placed < self._backlog.rows + sum(held.values())
+        assigned = {other: sum(work.rows for work in other.assigned) for other in self.handles}
+        return len(handle.assigned) < 2 or assigned[handle] * placed < self._backlog.rows + sum(assigned.values())
 
-    async def _carry(self, handle: Handle, work: Work) -> None:
+    async def _run_chunk(self, handle: ReplicaHandle, work: Work) -> None:
         await work.asked.wait()
         async with asyncio.TaskGroup() as group:
             asking = group.create_task(handle.call("ask", work.chunk))
@@ -169,30 +169,30 @@ class ReplicaPool:
             handle.unsent -= 1
             self.notify()
             await asking
-        handle.held.remove(work)
+        handle.assigned.remove(work)
         handle.finished += 1
         work.done = True
         self.notify()
 
-    async def _take_back(self, handle: Handle) -> tuple[int, int]:
+    async def _take_back(self, handle: ReplicaHandle) -> tuple[int, int]:
         """Returns how many of its requests the replica had stored, and how many not."""
-        works = list(handle.held)
-        if handle.probe and handle.probe.done:
-            works.append(Work(handle.probe.chunk, handle.probe.position, announced=True, asked=handle.probe.asked))
+        works = list(handle.assigned)
+        if handle.canary and handle.canary.done:
+            works.append(Work(handle.canary.chunk, handle.canary.position, announced=True, asked=handle.canary.asked))
         chunks = await self._remainders([work.chunk for work in works]) if works else []
         before = sum(work.rows for work in works)
         for work, chunk in zip(works, chunks, strict=True):
             work.chunk, work.done = chunk, not chunk.missing
             if chunk.missing:
                 self._backlog.put(work)
-        if handle.probe and not handle.probe.done:
-            self._probe = handle.probe
-        handle.held, handle.probe = set(), None
+        if handle.canary and not handle.canary.done:
+            self._canary = handle.canary
+        handle.assigned, handle.canary = set(), None
         self.notify()
         left = sum(work.rows for work in works)
         return before - left, left
 
-    def _dismiss(self, handle: Handle) -> None:
+    def _remove(self, handle: ReplicaHandle) -> None:
         del self.handles[handle]
         handle.release()
         self.notify()

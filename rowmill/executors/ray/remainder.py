@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill._util import sql
-from rowmill.pipeline.run import Run
+from rowmill.executors.base import Assignment
 from rowmill.plan import Chunk, Plan
 from rowmill.plan.chunk import write_chunk
 
@@ -18,20 +18,20 @@ _SETTLED = """
 """
 
 
-def remainders(run: Run, plan: Plan, chunks: Sequence[Chunk]) -> list[Chunk]:
+def remainders(assignment: Assignment, plan: Plan, chunks: Sequence[Chunk]) -> list[Chunk]:
     """Each chunk without the requests that have a stored answer or a recorded failure by now. Blocks."""
-    run.index.refresh()
+    assignment.index.refresh()
     left = []
-    with sql.connect(run.scratch) as database:
-        run.index.load(database, plan.max_tokens)
-        failures = {"failures": run.failures.files()}
+    with sql.connect(assignment.scratch) as database:
+        assignment.index.load(database, plan.max_tokens)
+        failures = {"failures": assignment.failures.files()}
         for chunk in chunks:
             table = chunk.table()
             database.register("wanted", table.select(["key", "round"]))
             settled = database.sql(_SETTLED, params=failures).to_arrow_table()["key"].cast(table["key"].type)
-            probed = pa.array([position in chunk.probed for position in range(len(table))])
-            table = table.filter(pc.invert(pc.or_(probed, pc.is_in(table["key"], settled.combine_chunks()))))
+            in_canary = pa.array([position in chunk.in_canary for position in range(len(table))])
+            table = table.filter(pc.invert(pc.or_(in_canary, pc.is_in(table["key"], settled.combine_chunks()))))
             # A new name, since a replica that outlives a lost call may know the old one as handed over.
             name = f"left-{uuid.uuid4().hex}"
-            left.append(write_chunk(name, plan.folder / f"{name}.arrow", table))
+            left.append(write_chunk(name, plan.folder / f"{name}.arrow", table, chunk.seeds))
     return left

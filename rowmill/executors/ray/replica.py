@@ -1,4 +1,4 @@
-"""The actor: an ordinary runner and its engine, on a node of the cluster."""
+"""The actor: an ordinary executor and its engine, on a node of the cluster."""
 
 import asyncio
 import logging
@@ -8,21 +8,21 @@ from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
+from rowmill._util.event_loop import first_cause
 from rowmill._util.secrets import redact
 from rowmill.errors import RowmillError
-from rowmill.executors import Runner
-from rowmill.executors.online.executor import first_cause
+from rowmill.executors.online.executor import OnlineExecutor
 from rowmill.executors.ray.worker_context import WorkerContext
 from rowmill.plan import Chunk
 
 COUNTS = ("answered", "failed", "retries", "prompt_tokens", "completion_tokens")
-_NEWS_SECONDS = 0.25
+_STATUS_SECONDS = 0.25
 _MOST_LINES = 10_000
 
 
 class ReplicaStatus(NamedTuple):
     counts: Counter[str]
-    """Since the last news."""
+    """Since the last status."""
     lines: list[tuple[str, int, str]]
     """Each one's logger, level and text."""
 
@@ -31,10 +31,10 @@ class Restarted(Exception):
     """The call was meant for an earlier life of this actor."""
 
 
-def inspect_node(briefing: WorkerContext) -> Exception | None:
+def inspect_node(context: WorkerContext) -> Exception | None:
     """Why no replica could work on this node, if there is a reason."""
     try:
-        briefing.adopt()
+        context.adopt()
     except Exception as error:
         return _portable(error)
     return None
@@ -47,14 +47,14 @@ class Replica:
     """
 
     def __init__(self) -> None:
-        self._runner: Runner | None = None
+        self._executor: OnlineExecutor | None = None
         self._stack = AsyncExitStack()
         self._calls: set[asyncio.Future[object]] = set()
         self._closed = True
-        self._told: Counter[str] = Counter()
-        self._outbox = _Outbox()
+        self._reported: Counter[str] = Counter()
+        self._log_buffer = _LogBuffer()
         logger = logging.getLogger("rowmill")
-        logger.handlers, logger.propagate = [self._outbox], False
+        logger.handlers, logger.propagate = [self._log_buffer], False
 
     async def locate(self) -> tuple[str, str]:
         """Its node's id and address."""
@@ -62,21 +62,22 @@ class Replica:
 
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
 
-    async def join(self, briefing: WorkerContext) -> Exception | None:
+    async def join(self, context: WorkerContext) -> Exception | None:
         # The driver also calls again when it only lost touch, and has by then given the chunks to others.
         await self.stop(tidy=False)
-        logging.getLogger("rowmill").setLevel(briefing.log_level)
-        if refusal := await asyncio.to_thread(inspect_node, briefing):
+        logging.getLogger("rowmill").setLevel(context.log_level)
+        if refusal := await asyncio.to_thread(inspect_node, context):
             return refusal
-        self._runner = await self._stack.enter_async_context(Runner(briefing.run, briefing.plan))
-        self._told, self._turn, self._closed = Counter(), asyncio.Lock(), False
+        executor = OnlineExecutor(context.assignment(), context.plan, on_progress=lambda _: None)  # See `status`.
+        self._executor = await self._stack.enter_async_context(executor)
+        self._reported, self._turn, self._closed = Counter(), asyncio.Lock(), False
         return None
 
     async def start(self) -> Exception | None:
         return await self._call(self._start())
 
-    async def probe(self, chunk: Chunk) -> Exception | None:
-        return await self._call(self._probe(chunk))
+    async def canary(self, chunk: Chunk) -> Exception | None:
+        return await self._call(self._canary(chunk))
 
     async def ask(self, chunk: Chunk) -> Exception | None:
         """Chunks take turns: one begins when the last request of the one before it is in flight."""
@@ -85,15 +86,15 @@ class Replica:
     async def handed_over(self, chunk: Chunk) -> Exception | None:
         return await self._call(self._handed_over(chunk))
 
-    async def news(self, wait: bool = True) -> ReplicaStatus:
+    async def status(self, wait: bool = True) -> ReplicaStatus:
         if wait:
-            await asyncio.sleep(_NEWS_SECONDS)
-        counts = Counter({name: getattr(self._runner.progress, name) for name in COUNTS} if self._runner else {})
-        fresh, self._told = counts - self._told, counts
-        return ReplicaStatus(fresh, [self._outbox.lines.popleft() for _ in range(len(self._outbox.lines))])
+            await asyncio.sleep(_STATUS_SECONDS)
+        counts = Counter({name: getattr(self._executor.progress, name) for name in COUNTS} if self._executor else {})
+        fresh, self._reported = counts - self._reported, counts
+        return ReplicaStatus(fresh, [self._log_buffer.lines.popleft() for _ in range(len(self._log_buffer.lines))])
 
     async def stop(self, tidy: bool) -> Exception | None:
-        """Stores what has arrived and stops the engine. `tidy` first waits for the rest of the probe."""
+        """Stores what has arrived and stops the engine. `tidy` first waits for the rest of the canary."""
         try:
             if tidy:
                 return await self._call(self._stack.aclose())
@@ -109,13 +110,13 @@ class Replica:
     async def _start(self) -> None:
         await self._live.start()
 
-    async def _probe(self, chunk: Chunk) -> None:
-        await self._live.probe(chunk)
+    async def _canary(self, chunk: Chunk) -> None:
+        await self._live.send_canary(chunk)
 
     async def _ask(self, chunk: Chunk) -> None:
-        runner = self._live
+        executor = self._live
         async with asyncio.TaskGroup() as group, self._turn:
-            waits = [group.create_task(runner.ask(chunk)), group.create_task(runner.handed_over(chunk))]
+            waits = [group.create_task(executor.ask(chunk)), group.create_task(executor.handed_over(chunk))]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             waits[1].cancel()
 
@@ -123,10 +124,10 @@ class Replica:
         await self._live.handed_over(chunk)
 
     @property
-    def _live(self) -> Runner:
-        if self._closed or self._runner is None:
+    def _live(self) -> OnlineExecutor:
+        if self._closed or self._executor is None:
             raise Restarted
-        return self._runner
+        return self._executor
 
     async def _call(self, work: Awaitable[object]) -> Exception | None:
         call = asyncio.ensure_future(work)
@@ -138,7 +139,7 @@ class Replica:
         return _portable(error) if (error := call.exception()) else None
 
 
-class _Outbox(logging.Handler):
+class _LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.lines: deque[tuple[str, int, str]] = deque(maxlen=_MOST_LINES)

@@ -8,22 +8,21 @@ from typing import Any
 from rowmill._util.secrets import reveal
 from rowmill.engines import engine_class
 from rowmill.errors import BadJob, require
-from rowmill.pipeline.run import Run
+from rowmill.job.cluster import Cluster
 
 Resources = Mapping[str, float]
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 
-def check_job(run: Run) -> None:
+def check_cluster(cluster: Cluster, engine: str, options: Mapping[str, Any]) -> None:
     """Raises BadJob for all that can be told without connecting."""
-    cluster, options = run.job.cluster, _options(run)
     if not cluster.address:
         return
     require("cluster.address", "ray", "ray")
     for name in cluster.forward_env:
         reveal(f"env:{name}")
-    if run.model.engine != "vllm":
+    if engine != "vllm":
         return
     if options.get("distributed_executor_backend") == "ray" or str(options.get("nnodes", 1)) != "1":
         raise BadJob(
@@ -39,17 +38,17 @@ def check_job(run: Run) -> None:
 
 
 @dataclass(frozen=True)
-class Needs:
+class ReplicaSize:
     resources: Resources
     one_a_node: bool
     """It only calls a server, so more on one node would add load and no capacity."""
 
     @classmethod
-    def of(cls, run: Run, nodes: Sequence[Resources]) -> "Needs":
-        cluster, computes = run.job.cluster, engine_class(run.model.engine).loads_weights
+    def of(cls, cluster: Cluster, engine: str, options: Mapping[str, Any], nodes: Sequence[Resources]) -> "ReplicaSize":
+        computes = engine_class(engine).loads_weights
         gpus, cpus = cluster.gpus_per_replica, cluster.cpus_per_replica
         if gpus is None:
-            gpus = _default_gpus(run, nodes) if computes else 0
+            gpus = _default_gpus(engine, options, nodes) if computes else 0
         if cpus is None:
             # A model on CPUs gets as many threads as its actor has CPUs.
             sizes = [node["CPU"] for node in nodes if node.get("CPU") and cluster.replica_resources.keys() <= set(node)]
@@ -70,9 +69,8 @@ class Needs:
         return " and ".join(f"{amount:g} {name}" for name, amount in self.resources.items()) or "no resources"
 
 
-def _default_gpus(run: Run, nodes: Sequence[Resources]) -> float:
-    options = _options(run)
-    if run.model.engine == "vllm":
+def _default_gpus(engine: str, options: Mapping[str, Any], nodes: Sequence[Resources]) -> float:
+    if engine == "vllm":
         return _vllm_gpus(options)
     device = options.get("device", "auto")
     return int(any(node.get("GPU") for node in nodes) if device == "auto" else device.startswith("cuda"))
@@ -83,7 +81,3 @@ def _vllm_gpus(options: Mapping[str, Any]) -> int:
         if not str(options.get(name, 1)).isdigit():
             raise BadJob(f"engine_options.{name}: {options[name]!r} is not a whole number. Give one, such as 2.")
     return math.prod(int(options.get(name, 1)) for name in _PARALLEL_SIZES)
-
-
-def _options(run: Run) -> dict[str, Any]:
-    return {name.replace("-", "_"): value for name, value in run.job.engine_options.items() if value is not None}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +17,7 @@ from rowmill._util import secrets
 from rowmill._util.files import Location
 from rowmill.engines import engine_class, weights
 from rowmill.errors import BadJob, StorageError
-from rowmill.pipeline.run import Run
+from rowmill.executors.base import Assignment
 from rowmill.plan import Plan
 
 _SHARED = "a folder that every node mounts at the same path and that Ray's user may write to"
@@ -28,44 +29,55 @@ _REMEDIES = {
 _IMAGE_SAMPLES = 8
 
 
+# A worker's process is Rowmill's own, and keeps the driver's secrets hidden for as long as it lives.
+_until_exit = ExitStack()
+
+
 @dataclass(frozen=True)
 class WorkerContext:
     """It holds secrets, so it travels only as a call's argument: Ray records environments and actors' arguments."""
 
-    run: Run = field(repr=False)
+    pickled_assignment: bytes = field(repr=False)
+    """Unpickled only after `adopt`: a bucket's client may read its credentials from the variables as it is made."""
     plan: Plan = field(repr=False)
     variables: dict[str, str] = field(repr=False)
-    blocks: dict[str, str] = field(repr=False)
+    prefect_blocks: dict[str, str] = field(repr=False)
+    hidden: frozenset[str] = field(repr=False)
     version: str
-    folder: str
+    working_folder: str
     log_level: int
-    mark: str
+    marker: str
+    """The name of a file that the driver has left in each shared folder."""
     options: dict[str, Any] = field(repr=False)
     """The engine's options, with the files that they name by content."""
     images: list[str]
+
+    def assignment(self) -> Assignment:
+        return pickle.loads(self.pickled_assignment)
+
+    def with_assignment(self, assignment: Assignment) -> "WorkerContext":
+        return replace(self, pickled_assignment=pickle.dumps(assignment))
 
     def adopt(self) -> None:
         """Makes this process stand in for the driver. Blocks; raises BadJob if it cannot."""
         if version("rowmill") != self.version:
             raise BadJob(f"It has Rowmill {version('rowmill')}, not {self.version}. Install the same on every node.")
         os.environ.update(self.variables)
-        secrets.blocks.update(self.blocks)
-        for secret in (*self.variables.values(), *self.blocks.values()):
-            secrets.remember(secret.strip())
-        self.run.job.model_dump(mode="json")  # Shows its credentials to `redact`.
+        _until_exit.enter_context(secrets.hiding([*self.hidden, *self.variables.values()], self.prefect_blocks))
         with suppress(OSError):  # For relative paths in engine options.
-            os.chdir(self.folder)
-        self._check_folders()
-        self._check_model()
+            os.chdir(self.working_folder)
+        assignment = self.assignment()
+        self._check_folders(assignment)
+        self._check_model(assignment)
         for image in self.images:
             if not os.access(image, os.R_OK):
                 raise BadJob(f"image_column: it cannot read {image}. Put the images in a bucket or a shared folder.")
 
-    def _check_folders(self) -> None:
-        for name, folder in _shared_folders(self.run).items():
+    def _check_folders(self, assignment: Assignment) -> None:
+        for name, folder in _shared_folders(assignment).items():
             try:
-                (folder / self.mark).read()
-                reply = folder / f"{self.mark}-{uuid.uuid4().hex[:8]}"
+                (folder / self.marker).read()
+                reply = folder / f"{self.marker}-{uuid.uuid4().hex[:8]}"
                 reply.write(b"")
                 reply.delete()
             except FileNotFoundError:
@@ -74,77 +86,60 @@ class WorkerContext:
                 cause = error.__cause__ or error
                 raise BadJob(f"{name}: it cannot use {folder.url}: {cause}. {_REMEDIES[name]}") from None
 
-    def _check_model(self) -> None:
+    def _check_model(self, assignment: Assignment) -> None:
         # Other weights under the same path would store their answers under this model's keys.
-        model, remedy = self.run.model, "Put the same files at that path on every node"
+        model, remedy = assignment.model, "Put the same files at that path on every node"
         if model.is_folder and weights.digest(Path(str(model.name))) != model.revision:
             how = "has other files in" if os.path.isdir(str(model.name)) else "does not see"
             raise BadJob(f"model: it {how} {model.name}. {remedy}, or use a hub name.")
-        for name, value in _options_by_content(self.run).items():
+        for name, value in _options_by_content(assignment).items():
             if value != self.options[name]:
                 raise BadJob(f"engine_options.{name}: it does not see the file that the driver sees. {remedy}.")
 
 
 @contextmanager
-def briefing(run: Run, plan: Plan) -> Iterator[WorkerContext]:
-    """Blocks. While it lasts, each folder that replicas use holds a mark that only this run could have left."""
-    job, mark = run.job, f".rowmill-cluster-{uuid.uuid4().hex}"
-    settings = {"storage": job.storage_options, "engine": job.engine_options}
-    variables = {*job.cluster.forward_env, *_variables_in(settings), *_engine_variables(run)}
-    blocks = {*secrets.block_names(settings), job.api_key_block}
-    with ExitStack() as marks:
-        for folder in _shared_folders(run).values():
-            (folder / mark).write(b"A run on a Ray cluster is using this folder.\n")
-            marks.callback(_remove, folder / mark)
+def worker_context(assignment: Assignment, plan: Plan) -> Iterator[WorkerContext]:
+    """Blocks. While it lasts, each folder that replicas use holds a marker that only this run could have left."""
+    engine, marker = assignment.engine, f".rowmill-cluster-{uuid.uuid4().hex}"
+    named = {"storage": engine.images.storage_options, "engine": engine.options}
+    variables = {
+        *assignment.settings.cluster.forward_env,
+        *secrets.references(named, "env"),
+        *engine_class(assignment.model.engine).environment_variables(engine),
+    }
+    blocks = secrets.references(named, "block") | set(filter(None, [engine.server.api_key_block]))
+    with ExitStack() as markers:
+        for folder in _shared_folders(assignment).values():
+            (folder / marker).write(b"A run on a Ray cluster is using this folder.\n")
+            markers.callback(_remove, folder / marker)
         yield WorkerContext(
-            _anchored(run),
-            replace(plan, chunks=()),
-            {name: value for name, value in os.environ.items() if name in variables},
-            {name: value for name, value in secrets.blocks.items() if name in blocks},
-            version("rowmill"),
-            os.getcwd(),
-            logging.getLogger("rowmill").getEffectiveLevel(),
-            mark,
-            _options_by_content(run),
-            _some_images(plan) if job.image_column else [],
+            pickled_assignment=pickle.dumps(assignment),
+            plan=replace(plan, chunks=()),
+            variables={name: value for name, value in os.environ.items() if name in variables},
+            prefect_blocks={name: secrets.reveal(f"block:{name}") for name in blocks},
+            hidden=secrets.hidden_values(),
+            version=version("rowmill"),
+            working_folder=os.getcwd(),
+            log_level=logging.getLogger("rowmill").getEffectiveLevel(),
+            marker=marker,
+            options=_options_by_content(assignment),
+            images=_some_images(plan) if engine.requests.has_images else [],
         )
 
 
-def _shared_folders(run: Run) -> dict[str, Location]:
-    payloads = {} if run.job.payload_log == "off" else {"payload_log": run.targets.beside("payloads")}
-    return {"scratch": Location.of(run.scratch), "store": run.targets.store, **payloads}
+def _shared_folders(assignment: Assignment) -> dict[str, Location]:
+    folders = {"scratch": Location.of(assignment.scratch), "store": assignment.cache.store_root}
+    return folders | {"payload_log": assignment.payload_log} if assignment.payload_log else folders
 
 
-def _remove(mark: Location) -> None:
+def _remove(marker: Location) -> None:
     with suppress(StorageError):
-        mark.delete()
+        marker.delete()
 
 
-def _anchored(run: Run) -> Run:
-    """A node has another working folder and another home, and need not see the input."""
-    targets = replace(run, limit=None).targets
-    paths = {"store": targets.store.path} if targets.store.is_local else {}
-    if targets.output.is_local:
-        paths["output"] = targets.output.path + "/" * targets.is_folder
-    return replace(run, job=run.job.model_copy(update=paths))
-
-
-def _variables_in(value: Any) -> set[str]:
-    if isinstance(value, dict):
-        return {name for inner in value.values() for name in _variables_in(inner)}
-    return {value.removeprefix("env:")} if isinstance(value, str) and value.startswith("env:") else set()
-
-
-def _engine_variables(run: Run) -> list[str]:
-    if engine_class(run.model.engine).loads_weights:
-        return ["HF_TOKEN"]
-    if run.job.api_key_env:
-        return [run.job.api_key_env]
-    return ["OPENAI_API_KEY"] if run.model.engine == "openai" and not run.job.api_key_block else []
-
-
-def _options_by_content(run: Run) -> dict[str, Any]:
-    return weights.by_content(run.job.engine_options) if engine_class(run.model.engine).loads_weights else {}
+def _options_by_content(assignment: Assignment) -> dict[str, Any]:
+    loads_weights = engine_class(assignment.model.engine).loads_weights
+    return weights.by_content(assignment.engine.options) if loads_weights else {}
 
 
 def _some_images(plan: Plan) -> list[str]:

@@ -1,19 +1,10 @@
-"""How each mode is spoken to vLLM and to OpenAI-compatible servers."""
+"""How each mode is spoken to OpenAI-compatible servers, vLLM among them. No codec does any I/O."""
 
-from rowmill._util.imports import load
-from rowmill.engines.openai.codecs.base import Endpoint
-from rowmill.job import Job
-from rowmill.types import Model
+from rowmill.engines.openai.codecs.base import Codec
+from rowmill.engines.openai.codecs.embed import EmbedCodec
+from rowmill.engines.openai.codecs.generate import GenerateCodec
+from rowmill.engines.openai.codecs.raw import RawCodec
 
-__all__ = ["Endpoint", "create_endpoint"]
+__all__ = ["CODECS", "Codec"]
 
-_ENDPOINTS = {
-    "generate": "rowmill.engines.openai.codecs.generate:GenerateEndpoint",
-    "classify": "rowmill.engines.openai.codecs.encode:ClassifyEndpoint",
-    "embed": "rowmill.engines.openai.codecs.encode:EmbedEndpoint",
-    "raw": "rowmill.engines.openai.codecs.raw:RawEndpoint",
-}
-
-
-def create_endpoint(job: Job, model: Model, served_name: str | None) -> Endpoint:
-    return load(_ENDPOINTS[job.mode])(job, model, served_name)
+CODECS: dict[str, type[Codec]] = {"generate": GenerateCodec, "embed": EmbedCodec, "raw": RawCodec}

@@ -1,35 +1,47 @@
-"""What an endpoint is."""
+"""What a codec is: a request to a path and a body, a response to a reply or an error."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
-from rowmill._util.secrets import redact
-from rowmill.engines.http import HttpClient
-from rowmill.errors import RetryLater
-from rowmill.job import Job
-from rowmill.types import Answer, Model, Request
+from rowmill.engines.statuses import HttpResponse, bad_reply, classify_status
+from rowmill.job.settings import RequestSettings
+from rowmill.types import Reply, Request
 
 _ROUTES = ("/chat/completions", "/completions", "/embeddings")
 
 
-class Endpoint(ABC):
-    """One mode over HTTP. Constructing one is cheap, and raises BadJob for what it cannot honour."""
+class HttpRequest(NamedTuple):
+    path: str
+    """What is added to `Codec.base_url`."""
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Target:
+    """Whom a codec speaks to."""
+
+    model: str | None
+    """The name to put in each body."""
+    urls: tuple[str, ...] = field(default=(), repr=False)
+    """Empty for the vLLM that Rowmill starts, which is addressed from its root."""
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The engine's options, for `extra_body` and `max_tokens_field`."""
+
+
+class Codec(ABC):
+    """Constructing one raises BadJob for what it cannot honour."""
 
     rows_choose_target: ClassVar[bool] = False
     """Whether rows name their own model or path, so that a 404 is a row's fault."""
 
-    def __init__(self, job: Job, model: Model, served_name: str | None) -> None:
-        self.job = job
-        self.model = model
-        self.managed = model.engine == "vllm"
-        self.v1 = "/v1" if self.managed else ""
-        """What stands between the client's URL and `/completions`: the managed vLLM's URL is its root."""
-        self.common: dict[str, Any] = {"model": served_name} if served_name else {}
-        """What every body has."""
-        self.common |= job.engine_options.get("extra_body") or {}
+    def __init__(self, requests: RequestSettings, target: Target) -> None:
+        self._v1 = "" if target.urls else "/v1"
+        self._common_fields: dict[str, Any] = {"model": target.model} if target.model else {}
+        self._common_fields |= target.options.get("extra_body") or {}
 
     def base_url(self, url: str) -> str:
-        """What the client's paths are added to, for a job's `url`. People give a root, a /v1 or a full path."""
+        """What paths are added to, for a job's `url`. People give a root, a /v1 or a full path."""
         address, mark, query = url.partition("?")
         address = address.rstrip("/")
         if route := next((route for route in _ROUTES if address.endswith(route)), None):
@@ -38,15 +50,24 @@ class Endpoint(ABC):
             address += "/v1"
         return f"{address}{mark}{query}"
 
-    def vllm_options(self) -> dict[str, Any]:
-        """What the managed vLLM must be started with. The job's own engine options override these."""
-        return {}
+    @abstractmethod
+    def encode(self, request: Request) -> HttpRequest: ...
+
+    def decode(self, body: bytes) -> Reply:
+        """The body of a 2xx response. Raises RowError, RetryLater or EngineDown; nothing else."""
+        try:
+            return self._decode(body)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise bad_reply(body) from None
+
+    def classify_error(self, response: HttpResponse) -> Exception:
+        """Any other response, as RowError, RetryLater or EngineDown."""
+        return classify_status(response, rows_choose_target=self.rows_choose_target)
 
     @abstractmethod
-    async def ask(self, client: HttpClient, request: Request) -> Answer:
-        """Raises RowError, RetryLater or EngineDown; nothing else."""
+    def _decode(self, body: bytes) -> Reply:
+        """May raise what Python raises on JSON of the wrong shape."""
 
 
-def bad_reply(reply: bytes) -> RetryLater:
-    """For a 200 that is not the right JSON."""
-    return RetryLater("bad reply", f"{redact(reply.decode(errors='replace'))[:200]!r}")
+def token_count(value: Any) -> int | None:
+    return value if type(value) is int and 0 <= value < 2**62 else None

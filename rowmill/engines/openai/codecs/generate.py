@@ -1,102 +1,120 @@
 """Chat completions and completions."""
 
-import asyncio
 import json
 from typing import Any
 
 import orjson
 
-from rowmill.engines.http import HttpClient
-from rowmill.engines.openai.codecs.base import Endpoint, bad_reply
+from rowmill._util import jsontext
+from rowmill.engines.openai.codecs.base import Codec, HttpRequest, Target, token_count
 from rowmill.errors import EngineDown, RowError
-from rowmill.job import Job
-from rowmill.types import Answer, Model, Request
+from rowmill.job.settings import RequestSettings
+from rowmill.types import ChatPrompt, Reply, Request, Sample, TextPrompt, TokenLogprob, ToolCall
 
 
-class GenerateEndpoint(Endpoint):
-    def __init__(self, job: Job, model: Model, served_name: str | None) -> None:
-        super().__init__(job, model, served_name)
-        sampling = job.sampling
+class GenerateCodec(Codec):
+    def __init__(self, requests: RequestSettings, target: Target) -> None:
+        super().__init__(requests, target)
+        self._sampling = sampling = requests.sampling
+        self._has_schema = requests.output_schema is not None
         # Only what was asked for: a server that lacks one of vLLM's own options may refuse it even at its default.
-        settings = sampling.model_dump(exclude_defaults=True, exclude={"seed", "max_tokens"})
-        settings[job.engine_options.get("max_tokens_field") or "max_tokens"] = sampling.max_tokens
-        settings["temperature"] = sampling.temperature
-        if job.output_schema is not None:
-            schema = {"name": "answer", "schema": job.output_schema}
-            settings["response_format"] = {"type": "json_schema", "json_schema": schema}
-        self._tail = b"," + orjson.dumps(settings | self.common)[1:]
-        self._chat, self._completions = f"{self.v1}/chat/completions", f"{self.v1}/completions"
+        fields = sampling.model_dump(exclude_defaults=True, exclude={"seed", "max_tokens"})
+        fields[target.options.get("max_tokens_field") or "max_tokens"] = sampling.max_tokens
+        fields["temperature"] = sampling.temperature
+        if self._has_schema:
+            schema = {"name": "answer", "schema": requests.output_schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+        self._fields = fields | self._common_fields
+        self._chat, self._completions = f"{self._v1}/chat/completions", f"{self._v1}/completions"
         self._may_be_ignored = sampling.n > 1 or sampling.min_tokens > 0 or sampling.ignore_eos
 
-    def vllm_options(self) -> dict[str, Any]:
-        # Otherwise the model's generation_config.json would fill in sampling options that the job leaves out.
-        options: dict[str, Any] = {"generation_config": "vllm"}
-        if self.job.output_schema is not None:
-            # Left free to choose, a small model can write white space until max_tokens.
-            options["structured_outputs_config"] = {"backend": "guidance", "disable_any_whitespace": True}
-        return options
+    def encode(self, request: Request) -> HttpRequest:
+        prompt = request.prompt()
+        body: dict[str, Any]
+        if isinstance(prompt, ChatPrompt):
+            path, body = self._chat, {"messages": prompt.messages}
+        else:
+            path, body = self._completions, {"prompt": prompt.text if isinstance(prompt, TextPrompt) else prompt.tokens}
+        if request.seed is not None:
+            body["seed"] = request.seed
+        return HttpRequest(path, jsontext.dumps(body | self._fields))
 
-    async def ask(self, client: HttpClient, request: Request) -> Answer:
-        body = await asyncio.to_thread(self._with_images, request) if request.attachments else request.body
-        chat = body.startswith(b'{"messages"')
-        seed = b"" if request.seed is None else b',"seed":%d' % request.seed
-        reply = await client.send(self._chat if chat else self._completions, body[:-1] + seed + self._tail)
-        try:
-            return self._answer(reply, chat)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise bad_reply(reply) from None
-
-    def _with_images(self, request: Request) -> bytes:
-        from rowmill.media.images import inline_images
-
-        messages = orjson.loads(request.body)["messages"]
-        return orjson.dumps({"messages": inline_images(messages, request.attachments, self.job)})
-
-    def _answer(self, reply: bytes, chat: bool) -> Answer:
-        try:
-            parsed = orjson.loads(reply)
-        except ValueError:  # An answer cut off inside a character can hold half a surrogate pair.
-            text = json.dumps(json.loads(reply.decode(errors="replace")), ensure_ascii=False)
-            parsed = orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        choices = parsed["choices"]
-        reason = choices[0].get("finish_reason")
+    def _decode(self, body: bytes) -> Reply:
+        parsed = _parse(body)
+        choices, usage = parsed["choices"], parsed.get("usage") or {}
+        if not choices:
+            raise ValueError("no choices")
         if len(choices) > 1:
             choices.sort(key=lambda choice: choice.get("index", 0))
-            reason = next((c["finish_reason"] for c in choices if c.get("finish_reason") != "stop"), reason)
-        texts = [choice["message"]["content"] if chat else choice["text"] for choice in choices]
-        if reason in ("abort", "error") or not (reason is None or type(reason) is str):
-            raise ValueError(reason)
-        for number, text in enumerate(texts):
-            if type(text) is not str:
-                texts[number] = _missing_text(choices[number], text)
-        usage = parsed.get("usage") or {}
-        answer = Answer(
-            orjson.dumps(texts), reason, _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens"))
-        )
+        samples = [_sample(choice) for choice in choices]
+        reply = Reply(samples, token_count(usage.get("prompt_tokens")), token_count(usage.get("completion_tokens")))
         if self._may_be_ignored:
-            self._refuse_ignored_options(answer, len(texts))
-        return answer
+            self._refuse_ignored_options(reply, len(samples))
+        return reply
 
-    def _refuse_ignored_options(self, answer: Answer, texts: int) -> None:
-        sampling, tokens = self.job.sampling, answer.completion_tokens
-        free = not sampling.stop and self.job.output_schema is None and answer.finish_reason == "stop"
-        ignored = {
-            "n": texts != sampling.n,
-            "min_tokens": free and tokens is not None and tokens < sampling.min_tokens,
-            "ignore_eos": free and sampling.ignore_eos and tokens is not None and tokens < sampling.max_tokens,
-        }
-        for name in (name for name, was_ignored in ignored.items() if was_ignored):
-            raise EngineDown(f"sampling.{name}: the server ignores it. Remove it, or use a server that has it.")
+    def _refuse_ignored_options(self, reply: Reply, samples: int) -> None:
+        sampling, tokens = self._sampling, reply.completion_tokens
+        ended_freely = not sampling.stop and not self._has_schema and reply.finish_reason == "stop"
+        if samples != sampling.n:
+            ignored = "n"
+        elif ended_freely and tokens is not None and tokens < sampling.min_tokens:
+            ignored = "min_tokens"
+        elif ended_freely and tokens is not None and sampling.ignore_eos and tokens < sampling.max_tokens:
+            ignored = "ignore_eos"
+        else:
+            return
+        raise EngineDown(f"sampling.{ignored}: the server ignores it. Remove it, or use a server that has it.")
 
 
-def _missing_text(choice: dict[str, Any], text: Any) -> str:
+def _parse(body: bytes) -> Any:
+    try:
+        return orjson.loads(body)
+    except ValueError:  # An answer cut off inside a character can hold half a surrogate pair.
+        text = json.dumps(json.loads(body.decode(errors="replace")), ensure_ascii=False)
+        return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
+
+def _sample(choice: dict[str, Any]) -> Sample:
     reason = choice.get("finish_reason")
-    if text is None and reason in ("length", "stop") and not choice.get("message", {}).get("refusal"):
+    if reason in ("abort", "error") or not (reason is None or type(reason) is str):
+        raise ValueError(reason)
+    message = choice.get("message") or {}
+    text = message["content"] if message else choice["text"]
+    if type(text) is not str:
+        text = _missing_text(text, reason, message.get("refusal"))
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    tool_calls, logprobs = message.get("tool_calls"), choice.get("logprobs")
+    return Sample(
+        text,
+        reason,
+        reasoning if type(reasoning) is str else None,
+        _tool_calls(tool_calls) if tool_calls else (),
+        _logprobs(logprobs) if logprobs else (),
+    )
+
+
+def _missing_text(text: Any, reason: str | None, refusal: Any) -> str:
+    if text is None and reason in ("length", "stop") and not refusal:
         return ""  # A reasoning model can end before it writes any of its answer.
     if text is None and reason:
-        raise RowError("no answer", f"{choice.get('message', {}).get('refusal') or reason}")
+        raise RowError("no answer", str(refusal or reason))
     raise TypeError(text)
 
 
-def _count(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**62 else None
+# Servers differ in these two. A form that is not OpenAI's is passed over, since it must not cost the row its text.
+def _tool_calls(calls: Any) -> tuple[ToolCall, ...]:
+    found = []
+    for call in calls if isinstance(calls, list) else ():
+        match call:
+            case {"function": {"name": str(name), "arguments": str(arguments)}}:
+                found.append(ToolCall(call.get("id"), name, arguments))
+    return tuple(found)
+
+
+def _logprobs(given: Any) -> tuple[TokenLogprob, ...]:
+    match given:
+        case {"content": list(entries)} if all(isinstance(entry, dict) for entry in entries):
+            return tuple(TokenLogprob(entry.get("token", ""), entry.get("logprob")) for entry in entries)
+        case {"tokens": list(tokens), "token_logprobs": list(logprobs)}:
+            return tuple(map(TokenLogprob, tokens, logprobs))
+    return ()

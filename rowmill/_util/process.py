@@ -1,0 +1,50 @@
+"""Settings of the whole process that a library call needs for a while, and then puts back."""
+
+import os
+import resource
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+_lock = threading.Lock()
+_users_of_many_files = 0
+_usual_file_limits = (0, 0)
+
+
+@contextmanager
+def environment_defaults(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets those of the variables that are unset. For a library that reads them when it is imported or started."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextmanager
+def many_open_files() -> Iterator[None]:
+    """The usual limit of 1,024 (256 on macOS) is too few sockets to keep a GPU busy. Blocks may overlap."""
+    global _users_of_many_files, _usual_file_limits
+    with _lock:
+        if not _users_of_many_files:
+            _usual_file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            _raise_file_limit(*_usual_file_limits)
+        _users_of_many_files += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users_of_many_files -= 1
+            if not _users_of_many_files:
+                with suppress(ValueError, OSError):
+                    resource.setrlimit(resource.RLIMIT_NOFILE, _usual_file_limits)
+
+
+def _raise_file_limit(soft: int, hard: int) -> None:
+    for wanted in (65_536, 10_240, hard):
+        with suppress(ValueError, OSError):
+            if soft < wanted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return

@@ -1,0 +1,65 @@
+"""Embeddings in OpenAI's form."""
+
+import base64
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import orjson
+
+from rowmill.engines.labels import OVERFLOW
+from rowmill.engines.openai.codecs.base import Codec, HttpRequest, Target, token_count
+from rowmill.errors import RowError
+from rowmill.job.settings import RequestSettings
+from rowmill.types import Classification, Embedding, Reply, Request, TextPrompt
+
+
+class PoolingCodec(Codec):
+    """One text a request: the server batches them, and a reply to several would not say each one's tokens."""
+
+    def __init__(self, requests: RequestSettings, target: Target, fields: dict[str, Any]) -> None:
+        super().__init__(requests, target)
+        # vLLM reads -1 as the model's own limit.
+        truncation = {"truncate_prompt_tokens": -1} if requests.truncate else {}
+        self._fields = fields | truncation | self._common_fields
+
+    def encode(self, request: Request) -> HttpRequest:
+        prompt = request.prompt()
+        assert isinstance(prompt, TextPrompt)
+        return HttpRequest(self._path(), orjson.dumps({"input": prompt.text} | self._fields))
+
+    def _decode(self, body: bytes) -> Reply:
+        parsed = orjson.loads(body)
+        [result] = parsed["data"]
+        return Reply(self._output(result), token_count((parsed.get("usage") or {}).get("prompt_tokens")))
+
+    @abstractmethod
+    def _path(self) -> str: ...
+
+    @abstractmethod
+    def _output(self, result: dict[str, Any]) -> Classification | Embedding: ...
+
+
+class EmbedCodec(PoolingCodec):
+    def __init__(self, requests: RequestSettings, target: Target) -> None:
+        super().__init__(requests, target, {"encoding_format": "base64"})
+
+    def _path(self) -> str:
+        return f"{self._v1}/embeddings"
+
+    def _output(self, result: dict[str, Any]) -> Embedding:
+        given = result["embedding"]
+        # Some servers answer with numbers whatever format was asked for.
+        vector = np.frombuffer(base64.b64decode(given, validate=True), "<f4") if type(given) is str else floats(given)
+        if not vector.size:
+            raise ValueError(given)
+        if not np.isfinite(vector).all():
+            raise RowError(*OVERFLOW)
+        return Embedding(vector)
+
+
+def floats(values: Any) -> np.ndarray:
+    vector = np.array(values, "<f4")
+    if vector.ndim != 1:
+        raise ValueError(values)
+    return vector

@@ -1,0 +1,81 @@
+"""For each mode, what vLLM must be started with and how it is then spoken to."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import orjson
+
+from rowmill.engines.labels import Labels
+from rowmill.engines.model_files import model_json
+from rowmill.engines.openai.codecs import Codec
+from rowmill.engines.openai.codecs.base import Target
+from rowmill.engines.openai.codecs.embed import EmbedCodec, PoolingCodec, floats
+from rowmill.engines.openai.codecs.generate import GenerateCodec
+from rowmill.engines.openai.codecs.raw import RawCodec
+from rowmill.errors import BadJob, EngineDown, RowError
+from rowmill.job.settings import EngineSettings, RequestSettings
+from rowmill.types import Classification, Model
+
+
+class Serving(NamedTuple):
+    options: dict[str, Any]
+    """The job's own engine options override these."""
+    codec: Codec
+
+
+class ClassifyCodec(PoolingCodec):
+    def __init__(self, requests: RequestSettings, target: Target, labels: Labels) -> None:
+        # Without its activation, vLLM's `probs` are the logits.
+        super().__init__(requests, target, {"use_activation": False})
+        self._labels = labels
+
+    def _path(self) -> str:
+        return "/classify"
+
+    def _output(self, result: dict[str, Any]) -> Classification:
+        [output] = self._labels.classify(floats(result["probs"])[None])
+        if isinstance(output, RowError):
+            raise output
+        return output
+
+
+def _generate(settings: EngineSettings, model: Model, target: Target) -> Serving:
+    # Otherwise the model's generation_config.json would fill in sampling options that the job leaves out.
+    options: dict[str, Any] = {"generation_config": "vllm"}
+    # Left free to choose, a small model can write white space until max_tokens. This affects only constrained requests,
+    # so it is set without a schema too, and a warm vLLM serves both. `extra_body` may hold constraints of its own.
+    if settings.requests.output_schema is not None or not target.options.get("extra_body"):
+        options["structured_outputs_config"] = {"backend": "guidance", "disable_any_whitespace": True}
+    return Serving(options, GenerateCodec(settings.requests, target))
+
+
+def _classify(settings: EngineSettings, model: Model, target: Target) -> Serving:
+    try:
+        config = model_json(model, "config.json")
+    except OSError as error:
+        raise EngineDown(f"model: cannot read the labels of {model.name}: {error}") from error
+    overrides = settings.given_options.get("hf_overrides") or {}
+    config |= orjson.loads(overrides) if isinstance(overrides, str) else overrides
+    is_language_model = any(kind.endswith(("ForCausalLM", "ForMaskedLM")) for kind in config.get("architectures") or [])
+    if is_language_model and "convert" not in settings.given_options:
+        raise BadJob(f"{model.name} was not trained to classify text. Choose another model or another mode.")
+    return Serving({"runner": "pooling"}, ClassifyCodec(settings.requests, target, Labels(config)))
+
+
+def _embed(settings: EngineSettings, model: Model, target: Target) -> Serving:
+    return Serving({"runner": "pooling"}, EmbedCodec(settings.requests, target))
+
+
+def _raw(settings: EngineSettings, model: Model, target: Target) -> Serving:
+    # Without a list of hosts, vLLM fetches any picture that a body links to. No host has this name.
+    options = {} if settings.images.access.web else {"allowed_media_domains": ["/"]}
+    return Serving(options, RawCodec(settings.requests, target))
+
+
+SERVING: dict[str, Callable[[EngineSettings, Model, Target], Serving]] = {
+    "generate": _generate,
+    "classify": _classify,
+    "embed": _embed,
+    "raw": _raw,
+}
+"""Each may block, to read the model's small files."""

@@ -1,0 +1,65 @@
+"""Where a run's rows go, and what the store notes once they are there."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from rowmill.data import Table, export
+from rowmill.job.settings import OutputSettings
+from rowmill.modes import Mode
+from rowmill.output.formatters import formatted
+from rowmill.output.publish import withdraw
+from rowmill.output.targets import Targets
+from rowmill.store import ModelCache, Store
+from rowmill.store.compaction import compact
+from rowmill.store.gc_roots import remove_older_gc_roots
+from rowmill.store.tags import Tags
+
+
+@dataclass(frozen=True)
+class Output:
+    """A run's rows, ready to be checked and published."""
+
+    table: Table
+    """The input's columns and the added ones, which is what the checks see."""
+    records: Table
+    """What the formatter made of them."""
+    files: tuple[str, ...] = ()
+    """The records as they will be published."""
+    neutralised_cells: int = 0
+
+
+@dataclass(frozen=True)
+class Destination:
+    settings: OutputSettings
+    targets: Targets | None
+    """None when the rows only go back to a Python caller."""
+    store: Store
+    cache: ModelCache
+    lineage: str
+    """The name under which the store knows this output, its samples and, if it is dated, its other dates."""
+    tag: str
+    is_sample: bool
+    scratch: Path
+
+    @property
+    def gc_owner(self) -> str:
+        return f"{self.lineage}.sample" if self.is_sample else self.lineage
+
+    def prepare(self, table: Table, mode: Mode) -> Output:
+        records = formatted(table, self.settings, mode, self.scratch / "records")
+        if self.targets is None:
+            return Output(table, records)
+        format, is_folder = self.targets.format, self.targets.is_folder
+        exported = export(records, self.scratch / "files", format, self.settings.options, parts=is_folder)
+        return Output(table, records, exported.files, exported.neutralised)
+
+    def tidy_after_publishing(self, plan_digest: str) -> None:
+        if not self.is_sample:
+            Tags(self.store, self.lineage).finish(self.tag)
+        # Without an output, a call on other rows replaces nothing, so the earlier call's answers stay protected.
+        if self.targets:
+            withdraw(self.targets.variant("rejected"))
+            remove_older_gc_roots(self.store, self.gc_owner, plan_digest)
+        compact(self.cache)
+        shutil.rmtree(self.scratch / "files", ignore_errors=True)

@@ -1,0 +1,147 @@
+"""The stages of a run. The flow calls them as tasks, and `direct.py` as they are."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import duckdb
+
+from rowmill import data, validation
+from rowmill._util.event_loop import run_until_signal
+from rowmill._util.secrets import redact_error
+from rowmill.data import Table
+from rowmill.errors import InputRefused, OutputRejected, ScratchError
+from rowmill.executors.driver import ChunkRunner, run_plan
+from rowmill.job.settings import CheckSettings, InputSettings, OutputSettings
+from rowmill.output.destination import Destination, Output
+from rowmill.output.publish import write_manifest, write_output
+from rowmill.output.targets import Targets
+from rowmill.pipeline import events
+from rowmill.pipeline.events import emit
+from rowmill.pipeline.manifest import Recorder, Status
+from rowmill.pipeline.preflight import preflight
+from rowmill.plan import Plan
+from rowmill.report.page import UNPUBLISHED_REPORT
+from rowmill.report.survey import Survey, survey
+from rowmill.steps import ModelStep
+from rowmill.store.compaction import compact
+
+log = logging.getLogger(__name__)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _stage(function: Callable[P, T]) -> Callable[P, T]:
+    name = function.__name__
+
+    @wraps(function)
+    def timed(*args: P.args, **kwargs: P.kwargs) -> T:
+        emit(events.StageStarted(name))
+        began = time.monotonic()
+        try:
+            result = function(*args, **kwargs)
+        except (OSError, duckdb.IOException) as error:
+            raise ScratchError(f"{name.replace('_', ' ')}: {error}") from error
+        except Exception as error:
+            redact_error(error)  # Prefect keeps its message as the task's state.
+            raise
+        emit(events.StageFinished(name, time.monotonic() - began))
+        return result
+
+    return timed
+
+
+@_stage
+def ingest(source: InputSettings, columns: Sequence[str], limit: int | None, scratch: Path) -> Table:
+    table = data.ingest(source, scratch / "input", limit=limit, columns=columns)
+    emit(events.InputRead(source.name, table.files, table.digest))
+    return table
+
+
+@_stage
+def check_input(table: Table, name: str, step: ModelStep, checks: CheckSettings, output: OutputSettings) -> Table:
+    """Returns the table with the rows that `on_invalid: mark` marked. `name` is the input's."""
+    preflight(table.schema, step, checks, output)
+    verdict, table = validation.check_input(checks, table)
+    emit(events.Checked("input", verdict))
+    if not verdict.passed:
+        raise InputRefused(
+            f"{name} breaks its checks, so no model was loaded.\n{verdict.describe()}\n"
+            "Fix the input, or set checks.on_invalid to mark to fail only the rows that break a check."
+        )
+    return table
+
+
+@_stage
+def plan(table: Table, step: ModelStep) -> Plan:
+    made = step.plan(table)
+    emit(events.Planned(made))
+    return made
+
+
+@_stage
+def infer(plan: Plan, step: ModelStep, runner: ChunkRunner | None = None) -> None:
+    async def ask() -> None:
+        executor, cached_chunks = step.executor(plan, on_progress=emit), None
+        try:
+            cached_chunks = await run_plan(executor, plan, runner or ChunkRunner())
+        finally:
+            emit(events.InferenceEnded(plan, executor.progress, executor.cluster, cached_chunks))
+
+    run_until_signal(ask())
+
+
+@_stage
+def merge(table: Table, plan: Plan, step: ModelStep, destination: Destination) -> Output:
+    mode = step.mode(table.schema)
+    merged, counts = step.merge(table, plan)
+    try:
+        seen = survey(merged, mode.columns or table.schema.names, mode.settings.output_column)
+    except Exception as error:  # No value in a row may cost the run for the sake of its report.
+        log.warning("The report will lack its sample rows: %s", error)
+        seen = Survey()
+    emit(events.Merged(counts, seen))
+    return destination.prepare(merged, mode)
+
+
+@_stage
+def check_output(output: Output, checks: CheckSettings, destination: Destination, recorder: Recorder) -> None:
+    verdict = validation.check_output(checks, output.table)
+    emit(events.Checked("output", verdict))
+    if verdict.passed:
+        return
+    remedy = "Fix the job or its checks and run again: stored answers are not paid twice."
+    if targets := destination.targets:
+        aside = targets.variant("rejected")
+        recorder.manifest.report = targets.beside(UNPUBLISHED_REPORT).url
+        _write(output, aside, recorder, "rejected")
+        cause = f"{targets.output} was not published, because it breaks its checks."
+        remedy = f"It is kept in {aside.output}. {remedy}"
+    else:
+        cause = "The output breaks its checks."
+        remedy += " To get the rows as they are, pass max_failed_fraction=1 and no output checks."
+    compact(destination.cache)
+    raise OutputRejected(f"{cause}\n{verdict.describe()}\n{remedy}")
+
+
+@_stage
+def publish(output: Output, plan: Plan, destination: Destination, recorder: Recorder) -> dict[str, Any]:
+    """Returns the manifest."""
+    if destination.targets:
+        manifest = _write(output, destination.targets, recorder, "published")
+    else:
+        manifest = recorder.manifest.ended("finished").to_dict()
+    destination.tidy_after_publishing(plan.digest)
+    return manifest
+
+
+def _write(output: Output, targets: Targets, recorder: Recorder, status: Status) -> dict[str, Any]:
+    began = time.monotonic()
+    written = write_output(output.files, targets)
+    emit(events.OutputWritten(written, output.neutralised_cells, time.monotonic() - began))
+    manifest = recorder.manifest.ended(status).to_dict()
+    write_manifest(manifest, targets)
+    return manifest

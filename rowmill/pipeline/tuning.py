@@ -1,0 +1,62 @@
+"""Times batch sizes of the transformers engine on a job's own requests."""
+
+import heapq
+import logging
+import random
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from typing import Any
+
+from rowmill.engines.pinning import choose_engine
+from rowmill.engines.transformers.tuning import Tuner
+from rowmill.errors import BadJob
+from rowmill.job.job import Job
+from rowmill.job.split import engine_settings
+from rowmill.pipeline import stages
+from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.types import Request
+
+log = logging.getLogger(__name__)
+
+_LONGEST_ROWS, _TYPICAL_ROWS = 256, 1024
+
+
+def tune_job(job: Job, max_batch_size: int = 1024, seconds: float = 5) -> dict[str, Any]:
+    if (engine := choose_engine(engine_settings(job))) != "transformers":
+        raise BadJob(f"engine: {engine} makes its own batches, so there is none to tune. Add --engine transformers.")
+    with open_run(job, RunOptions(read_only=True, ignore_store=True)) as run, ExitStack() as stack:
+        table = stages.ingest(run.input, run.step.wanted_columns, run.limit, run.scratch)
+        longest, typical = _sample(stages.plan(table, run.step).missing_requests())
+        assignment = run.step.assignment
+        tuner = stack.enter_context(closing(Tuner(assignment.engine, assignment.model, longest, typical)))
+        largest = tuner.largest(max_batch_size)
+        timings = []
+        for timing in tuner.timings(largest, seconds):
+            log.info("Batch size %4s: %7s tokens/s", timing.batch_size or "auto", f"{timing.tokens_per_second:,.0f}")
+            timings.append(timing)
+    fixed = [timing for timing in timings if timing.batch_size]
+    return {
+        "device": str(tuner.device),
+        "longest_row_tokens": tuner.longest_tokens,
+        "largest": largest,
+        "largest_is_estimate": not tuner.tries_memory,
+        "max_batch_size": max_batch_size,
+        "fastest": max(fixed, key=lambda timing: timing.tokens_per_second).batch_size if fixed else 1,
+        "timings": [timing._asdict() for timing in timings],
+    }
+
+
+def _sample(requests: Iterable[Request]) -> tuple[list[Request], list[Request]]:
+    """The longest requests, and an even sample of all."""
+    longest: list[tuple[int, int, Request]] = []
+    typical: list[Request] = []
+    chance = random.Random(0)
+    for seen, request in enumerate(requests):
+        push = heapq.heappush if len(longest) < _LONGEST_ROWS else heapq.heappushpop
+        push(longest, (len(request.body), seen, request))
+        if seen < _TYPICAL_ROWS:
+            typical.append(request)
+        elif (place := chance.randrange(seen + 1)) < _TYPICAL_ROWS:
+            typical[place] = request
+    chance.shuffle(typical)  # A plan is in order of length or of prefix, and only its start may be timed.
+    return [request for *_, request in longest], typical

@@ -1,0 +1,187 @@
+"""Drops duplicates, marks what the store holds and orders what is left."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rowmill._util import sql
+from rowmill._util.blobs import read_blobs
+from rowmill._util.humanize import count
+from rowmill.data import Table
+from rowmill.errors import InputRefused, RowError
+from rowmill.job.settings import PlanSettings
+from rowmill.modes import Mode
+from rowmill.plan.chunk import Chunk, write_chunk
+from rowmill.plan.chunking import cut_into_chunks, default_chunk_rows, take_canary
+from rowmill.plan.keys import REPEAT_KEY, Seeds, key_prefix
+from rowmill.plan.render import Rendered, render_table
+from rowmill.store import Index
+from rowmill.types import Request
+
+log = logging.getLogger(__name__)
+
+_BATCH_ROWS = 32_768
+_KEYS = pa.schema({"row": pa.int64(), "key": pa.binary(), "first": pa.bool_()})
+
+_REPEATS = """
+    CREATE TABLE repeats AS
+    SELECT row, row_number() OVER (PARTITION BY key ORDER BY row) - 1 AS occurrence
+    FROM read_parquet($requests) WHERE sampled QUALIFY occurrence > 0
+"""
+_NO_REPEATS = "CREATE TABLE repeats (row BIGINT, occurrence BIGINT)"
+_ORDERED = f"""
+    WITH keyed AS (
+        SELECT requests.* REPLACE (CASE WHEN occurrence IS NULL THEN key ELSE {REPEAT_KEY} END AS key),
+               coalesce(occurrence, 0) AS occurrence
+        FROM read_parquet($requests) AS requests LEFT JOIN repeats USING (row)
+    )
+    SELECT row, key, body_at, body_size, route, attachments, sampled, occurrence,
+           coalesce(round + 1, 0) AS round, "at" IS NOT NULL AS cached, "at", size
+    FROM keyed LEFT JOIN answers USING (key)
+    ORDER BY rank, prefix, key, row
+"""
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    """Holds `keys.parquet` (row, key, first of its key) and `unasked.parquet` (row, failure): each row is in one."""
+    chunks: tuple[Chunk, ...]
+    canary: Chunk | None
+    """A few requests that go first, unless stored answers already show that the job works."""
+    answered: Chunk | None
+    """One request that the store holds an answer to."""
+    health_check: bytes | None
+    max_tokens: int
+    cached_bytes: int
+    """The size of the index's payloads before this run asked anything."""
+    rows: int
+    empty: int
+    failed: int
+
+    @property
+    def requests(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+    @property
+    def missing(self) -> int:
+        return sum(chunk.missing for chunk in self.chunks)
+
+    @property
+    def digest(self) -> str:
+        return sha256("".join(chunk.digest for chunk in self.chunks).encode()).hexdigest()
+
+    def missing_requests(self) -> Iterator[Request]:
+        for chunk in (self.canary, *self.chunks):
+            if chunk:
+                yield from chunk.requests()
+
+    def describe(self) -> str:
+        counts = {
+            "to ask": self.missing,
+            "in the store": self.requests - self.missing,
+            "repeated": self.rows - self.requests - self.empty - self.failed,
+            "empty": self.empty,
+            "invalid": self.failed,
+        }
+        parts = [f"{number:,} {name}" for name, number in counts.items() if number or name == "to ask"]
+        return f"{count(self.rows, 'row')}: {', '.join(parts)}."
+
+
+def make_plan(table: Table, mode: Mode, index: Index, tag: str, settings: PlanSettings, folder: Path) -> Plan:
+    """`tag` is what the last `--fresh` left. Raises InputRefused when there is no row to ask."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rendered = render_table(table, mode, key_prefix(mode, tag), folder)
+    _refuse_nothing_to_ask(table, rendered, mode.settings.input.name, settings.max_failed_fraction)
+    seeds = Seeds.of(mode.settings.requests.sampling, tag)
+    chunk_rows = settings.chunk_rows or default_chunk_rows(rendered.requests, on_cluster=settings.on_cluster)
+    requests = _DistinctRequests(rendered, mode, index, retry_invalid=settings.retry_invalid)
+    index.refresh()
+    with sql.connect(folder) as database:
+        index.load(database, mode.max_tokens)
+        chunks = cut_into_chunks(requests.ordered(database), chunk_rows, folder, str(mode.max_tokens).encode(), seeds)
+    (folder / "requests.parquet").unlink()
+    canary = answered = None
+    if requests.first_cached is not None:
+        answered = write_chunk("answered", folder / "answered.arrow", requests.first_cached, seeds)
+    elif settings.max_failed_fraction < 1:
+        canary, chunks = take_canary(chunks, folder)
+    return Plan(
+        folder=folder,
+        chunks=tuple(chunks),
+        canary=canary,
+        answered=answered,
+        health_check=mode.health_check,
+        max_tokens=mode.max_tokens,
+        cached_bytes=index.payloads.stat().st_size,
+        rows=table.rows,
+        empty=rendered.empty,
+        failed=rendered.failed,
+    )
+
+
+def _refuse_nothing_to_ask(table: Table, rendered: Rendered, input_name: str, max_failed_fraction: float) -> None:
+    first = None
+    if rendered.first_failure:
+        row, failure = rendered.first_failure
+        first = f"{table.place(row)}: {failure}"
+    if not rendered.requests:
+        cause = f"The first is {first}" if first else "The columns that the job uses are empty in every row"
+        raise InputRefused(f"{input_name}: there is no row to ask. {cause}. Fix the input or the job.")
+    if rendered.failed > max_failed_fraction * table.rows:
+        log.warning(
+            "%s rows cannot be asked, more than checks.max_failed_fraction allows: answers will be stored, "
+            "but not published. The first is %s",
+            f"{rendered.failed:,}",
+            first,
+        )
+
+
+class _DistinctRequests:
+    """The distinct requests in the order of asking. Going through them writes each row's key."""
+
+    def __init__(self, rendered: Rendered, mode: Mode, index: Index, *, retry_invalid: bool) -> None:
+        self._rendered = rendered
+        self._mode = mode
+        self._index = index
+        self._retry_invalid = retry_invalid
+        self.first_cached: pa.Table | None = None
+
+    def ordered(self, database: duckdb.DuckDBPyConnection) -> Iterator[pa.RecordBatch]:
+        folder = self._rendered.folder
+        files = {"requests": sql.literal_path(folder / "requests.parquet")}
+        if self._rendered.any_sampled:
+            database.execute(_REPEATS, files)
+        else:
+            database.execute(_NO_REPEATS)
+        last_key = pa.array([b""])
+        with pq.ParquetWriter(folder / "keys.parquet", _KEYS, use_dictionary=False) as keys:
+            for batch in database.sql(_ORDERED, params=files).to_arrow_reader(_BATCH_ROWS):
+                first = pc.not_equal(batch["key"], pa.concat_arrays([last_key, batch["key"][:-1]]))
+                last_key = batch["key"][-1:]
+                keys.write_batch(pa.record_batch([batch["row"], batch["key"], first], schema=_KEYS))
+                distinct = batch.filter(first)
+                if self.first_cached is None and len(cached := distinct.filter(distinct["cached"])):
+                    self.first_cached = pa.table(cached.slice(0, 1))
+                yield self._without_invalid_answers(distinct) if self._retry_invalid else distinct
+
+    def _without_invalid_answers(self, requests: pa.RecordBatch) -> pa.RecordBatch:
+        cached = []
+        for piece in pa.table(requests).to_batches(1024):
+            payloads = read_blobs(self._index.payloads, piece["at"].to_pylist(), piece["size"].to_pylist())
+            cached += [payload is not None and self._is_valid(payload) for payload in payloads]
+        return requests.set_column(requests.schema.get_field_index("cached"), "cached", pa.array(cached, pa.bool_()))
+
+    def _is_valid(self, payload: bytes) -> bool:
+        try:
+            self._mode.read(payload)
+        except RowError:
+            return False
+        return True
