@@ -20,6 +20,9 @@ def json_schema_of(model: type) -> dict[str, Any]:
         raise ValueError(f"{model.__name__} has no JSON Schema: {error.message.splitlines()[0]}") from None
     definitions = _Definitions(schema.get("$defs", {}))
     nameless = definitions.without_names(schema)
+    if "$ref" in nameless:
+        # The class holds itself. Servers, and the typing of the output, want a type at the top.
+        nameless = definitions.recursive[nameless["$ref"].rpartition("/")[2]]
     return nameless | {"$defs": definitions.recursive} if definitions.recursive else nameless
 
 

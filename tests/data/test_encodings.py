@@ -106,9 +106,8 @@ def test_utf8_joined_to_a_legacy_file_is_not_garbled(data, between, encoding, le
 @pytest.mark.parametrize("text", ["Très bon café", "很好", "Καλό"])
 def test_utf8_with_an_early_bad_byte_is_not_taken_for_a_code_page(data, text):
     path = data.file("a.csv", f"id,text\n1,{text}".encode() + b"\xe9\n2,ok\n")
-    assert "input_options.encoding: utf-8" in data.refusal(path)
-    assert "a.csv line 2: it has bytes that are not utf-8" in data.refusal(path, encoding="utf-8")
-    assert data.column(path, encoding="utf-8", mark=True) == [None, "ok"]
+    assert "a.csv line 2: it has bytes that are not utf-8" in data.refusal(path)
+    assert data.column(path, mark=True) == [None, "ok"]
 
 
 def test_a_late_bad_byte_in_utf8_breaks_only_its_row(data):

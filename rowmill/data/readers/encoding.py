@@ -27,7 +27,7 @@ _OTHER_SCRIPTS = (
     *("cp932", "euc_jis_2004", "gb18030", "cp949", "cp950"),
 )
 # A few accents or a £ in English text fit many code pages almost equally well. cp1252 is by far the commonest.
-_CP1252_BONUS = 0.05
+_BONUS: dict[str | None, float] = {"cp1252": 0.05}
 _SAMPLE_LINES = 50
 
 # UTF-8 that text in a code page does not form by chance. Outside Latin scripts, that takes several characters.
@@ -52,13 +52,14 @@ def encoding_at_start(source: Source) -> str | None:
 
 def encoding_of_text(data: bytes, name: str) -> str:
     """The encoding of a file, from its first bytes that are not all ASCII. Warns unless it is UTF-8."""
-    # ASCII lines would drown the evidence. A damaged line after the sample breaks only its own record.
+    if _is_mostly_utf8(data):
+        return "utf-8"
+    # ASCII lines would drown the evidence.
     lines = (line for line in data.splitlines(keepends=True) if not line.isascii())
     sample = b"".join(islice(lines, _SAMPLE_LINES))
     # Binary data has no encoding. Read as UTF-8, it is refused at its first line.
-    encoding = _detect(sample, ["utf-8", *_LATIN, *_OTHER_SCRIPTS], no_match="cp1252") or "utf-8"
+    encoding = _detect(sample, [*_LATIN, *_OTHER_SCRIPTS], no_match="cp1252") or "utf-8"
     if encoding != "utf-8":
-        _refuse_damaged_utf8(data, name)
         log.warning(
             "%s is not UTF-8: read as %s, which gives: %s. If that is wrong, set input_options.encoding.",
             name,
@@ -76,7 +77,8 @@ def refuse_utf8_lines(data: bytes, encoding: str, name: str) -> None:
     for line in filter(sign.search, data.splitlines()):
         text = line.decode(errors="replace")
         if text.encode() == line:
-            raise _mixed(text, name)
+            cause = f"it mixes a legacy encoding with UTF-8, as in: {_first_accent(text)}"
+            raise InputRefused(f"{name}: {cause}. Save it all as UTF-8, or set input_options.encoding.")
 
 
 def _detect(sample: bytes, candidates: Sequence[str], no_match: str | None = None) -> str | None:
@@ -92,28 +94,17 @@ def _detect(sample: bytes, candidates: Sequence[str], no_match: str | None = Non
         no_match_encoding=no_match,
         empty_input_encoding=None,
     )
-    best = max(ranking, key=lambda result: result["confidence"] + _bonus(result["encoding"]))["encoding"]
+    best = max(ranking, key=lambda result: result["confidence"] + _BONUS.get(result["encoding"], 0))["encoding"]
     # chardet reports cp950 under its Hong Kong relative, which reads some punctuation differently.
     return "cp950" if best == "big5hkscs" else best
 
 
-def _bonus(encoding: str | None) -> float:
-    return _CP1252_BONUS if encoding == "cp1252" else 0
-
-
-def _refuse_damaged_utf8(data: bytes, name: str) -> None:
+def _is_mostly_utf8(data: bytes) -> bool:
     """For chardet, one bad byte rules out UTF-8. A code page would then garble all the good characters."""
     text = data.decode(errors="ignore")
     good_characters = len(text) - len(text.encode("ascii", "ignore"))
     bad_bytes = len(data) - len(text.encode())
-    if good_characters >= bad_bytes:
-        raise _mixed(text, name)
-
-
-def _mixed(utf8_text: str, name: str) -> InputRefused:
-    cause = f"it mixes a legacy encoding with UTF-8, or is damaged. This part is UTF-8: {_first_accent(utf8_text)}"
-    remedy = "Save it all as UTF-8, or set input_options.encoding: utf-8 finds the other lines, as broken records."
-    return InputRefused(f"{name}: {cause}. {remedy}")
+    return good_characters >= bad_bytes
 
 
 def _first_accent(text: str) -> str:
