@@ -1,8 +1,10 @@
 """What it costs to find that there is nothing to do: a small unchanged job beside an empty Prefect flow, and `--help`.
 
-All are whole processes. The job has 1,000 stored rows, and runs once without and once with expectations.
+All are whole processes. The job has 1,000 stored rows. It runs as a flow, without and with expectations, then with
+--no-prefect, then from Python as far as a DataFrame, which must not import Prefect, Great Expectations or torch.
 """
 
+import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -12,6 +14,16 @@ import harness
 from instant_server import MODEL, instant_server
 
 EMPTY_FLOW = "from prefect import flow\n\n\n@flow\ndef nothing():\n    pass\n\n\nnothing()\n"
+FROM_PYTHON = """
+import sys
+
+import rowmill
+
+result = rowmill.run(sys.argv[1])
+frame = result.to_pandas()
+assert result.manifest["rows"]["reused"] == 1000 and list(frame["output"]) == list(frame["input"])
+assert not {"prefect", "great_expectations", "torch"} & sys.modules.keys()
+"""
 
 
 def again(home: Path, job: dict[str, Any], _: Path) -> harness.Sample:
@@ -32,10 +44,15 @@ def main() -> None:
         job = {"input": source, "url": server.url, "model": MODEL}
         harness.rowmill(folder, job)
         (folder / "empty.py").write_text(EMPTY_FLOW)
+        (folder / "plain.yaml").write_text(json.dumps(job, default=str))
         contenders = {
             "an empty Prefect flow": partial(process, [sys.executable, folder / "empty.py"]),
             "the job again": partial(again, folder, job),
             "the job again, with expectations": partial(again, folder, job | {"checks": harness.usual_checks("id")}),
+            "with `--no-prefect`": partial(process, [harness.ROWMILL, "run", folder / "plain.yaml", "--no-prefect"]),
+            "`rowmill.run`, to a DataFrame": partial(
+                process, [sys.executable, "-c", FROM_PYTHON, folder / "plain.yaml"]
+            ),
             "`rowmill --help`": partial(process, [harness.ROWMILL, "--help"]),
         }
         results = harness.alternate(contenders, args.rounds)

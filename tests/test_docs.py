@@ -6,6 +6,11 @@ from pathlib import Path
 import pytest
 
 from rowmill import Job
+from rowmill.data.readers import FORMATS
+from rowmill.data.writers import WRITERS
+from rowmill.engines import ENGINES
+from rowmill.job.formats import InputOptions, OutputOptions
+from rowmill.modes import MODES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,6 +36,27 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_every_path_in_the_architecture_exists():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text)
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "rowmill" / path).exists()] == []
+
+
+@pytest.mark.parametrize(
+    ("section", "field", "table"),
+    [
+        (Job, "engine", ["auto", *ENGINES]),
+        (Job, "mode", MODES),
+        (InputOptions, "format", FORMATS),
+        (OutputOptions, "format", WRITERS),
+    ],
+)
+def test_a_job_offers_what_the_tables_hold(section, field, table):
+    schema = section.model_json_schema()["properties"][field]
+    assert set(schema.get("anyOf", [schema])[0]["enum"]) == set(table)
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*/job.yaml")), ids=lambda file: file.parent.name)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from rowmill._util.process import environment_defaults
 from rowmill.types import Model
 
 
@@ -17,21 +18,22 @@ def model_file(model: Model, name: str) -> Path | None:
 
 def hub_file(repository: str, revision: str | None, name: str, *, newest: bool = False) -> Path | None:
     """The same for a hub model. With `newest`, the hub is asked where the revision points even if it is cached."""
-    import huggingface_hub
-    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+    with environment_defaults({"HF_HUB_DISABLE_TELEMETRY": "1"}):
+        from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-    cached = None if newest else huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
+    cached = None if newest else try_to_load_from_cache(repository, name, revision=revision)
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+        return Path(hf_hub_download(repository, name, revision=revision))
     except RemoteEntryNotFoundError:
         return None
     except LocalEntryNotFoundError as error:
         # Offline, the cache is the model, and a mirror's 404 lacks the hub's own error code. In any other case, going
         # on without the file could change the answers.
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if huggingface_hub.is_offline_mode() or status == 404:
+        if is_offline_mode() or status == 404:
             return None
         raise
 

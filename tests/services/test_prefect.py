@@ -1,18 +1,23 @@
 """A real Prefect server and worker, as `make ui` starts them, and its UI in Chromium."""
 
 import asyncio
+import json
 import re
 import sys
 import threading
 from datetime import datetime
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, permutations
 from zoneinfo import ZoneInfo
 
+import pandas as pd
 import pytest
 from playwright.sync_api import expect
 
+import rowmill
+from support import processes, vllm
 from support.browser import browser_page
-from support.deployed import BUSY, Api, deployed, in_background, poll, write_job
+from support.deployed import BUSY, ROOT, Api, deployed, in_background, poll, write_job
 from support.fake_vllm import FakeVllm
 from support.processes import free_port, responds
 from support.rows import read_rows, reviews, write_rows
@@ -26,7 +31,7 @@ HOSTILE = "<img src=x onerror=alert(1)> **bold** [link](http://127.0.0.1:9/) | `
 
 @pytest.fixture(scope="module")
 def api(tmp_path_factory):
-    with deployed(tmp_path_factory.mktemp("prefect")) as api:
+    with deployed(tmp_path_factory.mktemp("prefect"), vllm.TEST_ENV) as api:
         yield api
 
 
@@ -188,28 +193,28 @@ def test_the_form_with_every_field_pauses_after_a_sample_until_a_person_resumes(
 
 
 def test_cancel_stops_the_engine_and_retry_resumes_even_a_fresh_run(api, page, tmp_path):
-    vllm = FakeVllm(tmp_path / "vllm")
+    fake = FakeVllm(tmp_path / "vllm")
     # One at a time and in order, so that the engine has given exactly 30 answers when it hangs.
     texts = [f"{number:02d} {'HANG' if number == 30 else 'text'}" for number in range(40)]
     write_rows(tmp_path / "in.jsonl", [{"text": text} for text in texts])
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "config.json").write_text("{}")
     job = write_job(tmp_path, engine="vllm", model="model", concurrency=1, checks={"max_failed_fraction": 1})
-    run = api.start({"job_file": job, "fresh": True}, vllm.env)
-    poll(lambda: texts[30] in vllm.prompts or api.run(run)["state"]["type"] == "FAILED")
-    assert vllm.living(), api.log(run)
+    run = api.start({"job_file": job, "fresh": True}, fake.env)
+    poll(lambda: texts[30] in fake.prompts or api.run(run)["state"]["type"] == "FAILED")
+    assert fake.living(), api.log(run)
     poll(lambda: [artifact["data"] for artifact in api.of_run(run, "artifacts")] == [75])
 
     press(page, api, run, "Cancel")
     api.reaches(run, "CANCELLED")
-    poll(lambda: not vllm.living(), 30, "the engine to end")
+    poll(lambda: not fake.living(), 30, "the engine to end")
     assert not (tmp_path / "out.jsonl").exists()
 
     press(page, api, run, "Retry")
     api.reaches(run, "COMPLETED")
-    assert vllm.prompts == texts[:31] + texts[30:]
+    assert fake.prompts == texts[:31] + texts[30:]
     assert [row["output"] for row in read_rows(tmp_path / "out.jsonl")] == [f"echo {text}" for text in texts]
-    assert len(vllm.starts) == 2 and not vllm.living()
+    assert len(fake.starts) == 2 and not fake.living()
     assert "CRASHED" not in [state["type"] for state in api("GET", f"/flow_run_states/?flow_run_id={run}")]
 
 
@@ -221,3 +226,47 @@ def test_a_schedule_fires_twice_without_overlap_and_asks_only_for_the_appended_r
         appending.check(api, nightly, "Asia/Tokyo", lambda: api.runs_of(nightly, "AwaitingConcurrencySlot"))
     finally:
         api("DELETE", f"/deployments/{nightly}/schedules/{made['id']}")
+
+
+def test_the_command_the_form_and_python_get_the_same_answers_from_vllm_and_share_them(api, page, real_vllm, tmp_path):
+    source = ROOT / "examples" / "reviews" / "reviews.csv"
+    fields = {
+        "model": vllm.CHAT_MODEL,
+        "engine_options": vllm.OPTIONS,
+        "prompt": "In five words, about this {{ product }}: {{ text }}",
+        "sampling": {"max_tokens": 12},
+        "concurrency": 1,  # What shares a batch changes the rounding, and so may change a token.
+    }
+
+    def from_file(start, store):
+        start(write_job(tmp_path, input=str(source), store=store, **fields))
+        manifest = json.loads((tmp_path / "out.jsonl.manifest.json").read_text())
+        assert manifest["store"]["path"] == store
+        return [row["output"] for row in read_rows(tmp_path / "out.jsonl")], manifest
+
+    def run_command(job):
+        done = processes.rowmill("run", job, env={"PREFECT_API_URL": api.url})
+        assert done.returncode == 0, done.stderr
+
+    def submit_form(job):
+        api.reaches(submit(page, api, "infer-job-file/on-demand", job_file=job), "COMPLETED", 600)
+
+    def from_python(store):
+        result = rowmill.run(input=pd.read_csv(source), store=store, **fields)
+        return list(result.to_pandas()["output"]), result.manifest
+
+    ways = {
+        "command": partial(from_file, run_command),
+        "form": partial(from_file, submit_form),
+        "python": from_python,
+    }
+    answers = {}
+    for name, way in ways.items():
+        answers[name], manifest = way(str(tmp_path / name))
+        assert (manifest["model"]["engine"], manifest["rows"]["inferred"]) == ("vllm", 12)
+    assert answers["command"] == answers["form"] == answers["python"]
+    assert len(set(answers["python"])) > 6
+
+    for name, owner in permutations(ways, 2):
+        reused, manifest = ways[name](str(tmp_path / owner))
+        assert (reused, manifest["rows"]["reused"], manifest["requests"]["asked"]) == (answers[owner], 12, 0)

@@ -92,12 +92,13 @@ def in_background(command, log, ready, env):
 
 
 @contextmanager
-def deployed(home):
-    """ROWMILL_TEST_DEPLOYED names the API of one that already runs."""
+def deployed(home, env=None):
+    """`env` is for the worker. ROWMILL_TEST_DEPLOYED names the API of one that already runs."""
     if running := os.environ.get("ROWMILL_TEST_DEPLOYED"):
         yield Api(running)
         return
     port = free_port()
     command = [sys.executable, ROOT / "scripts" / "prefect-local", f"--port={port}"]
-    with in_background(command, home / "log", "Ready", {"PREFECT_HOME": str(home), "PREFECT_API_URL": None}):
+    env = {"PREFECT_HOME": str(home), "PREFECT_API_URL": None} | (env or {})
+    with in_background(command, home / "log", "Ready", env):
         yield Api(f"http://127.0.0.1:{port}/api")
