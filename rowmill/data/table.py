@@ -105,12 +105,14 @@ class Table:
                         tables.append(pa.ipc.open_stream(data.read_buffer(size)).read_all())
                 tables += [pa.Table.from_batches([layer.get_batch(number)]) for layer in layers.values()]
                 assert all(len(table) == rows for table in tables), "added columns are out of step with the rows"
-                held = {name: cells for t in tables for name, cells in zip(t.column_names, t.columns, strict=True)}
+                columns_by_name = {}
+                for table in tables:
+                    columns_by_name.update(zip(table.column_names, table.columns, strict=True))
                 failures: dict[int, Failure] = {}
                 while mark is not None and mark[0] < start + rows:
                     failures.setdefault(mark[0] - start, Failure(*mark[1:]))
                     mark = next(marks, None)
-                cells = {name: held[name] for name in asked if name in held}
+                cells = {name: columns_by_name[name] for name in asked if name in columns_by_name}
                 extra = tuple(name for name in asked if name in added)
                 parents = self._lines(start, rows) if self.parent else None
                 yield Partition(start, rows, schema, failures, cells, written, extra, columns is None, parents)

@@ -21,28 +21,28 @@ class Data:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
-    def snapshot(self, path, *, columns=("text",), limit=None, mark=False, schema=None, **options):
+    def read(self, path, *, columns=("text",), limit=None, mark=False, schema=None, **options):
         checks = {"on_invalid": "mark" if mark else "refuse"}
         job = Job(input=str(path), model="m", checks=checks, input_schema=schema or {}, input_options=options)
         return ingest(input_settings(job), self.folder / ".scratch", limit=limit, columns=columns)
 
     def rows(self, path, **settings):
-        return [record for batch in self.snapshot(path, **settings).partitions() for record in batch.records()]
+        return [record for batch in self.read(path, **settings).partitions() for record in batch.records()]
 
     def column(self, path, name="text", **settings):
         return [row.get(name) for row in self.rows(path, **settings)]
 
     def problems(self, path, **settings):
-        batches = self.snapshot(path, mark=True, **settings).partitions()
+        batches = self.read(path, mark=True, **settings).partitions()
         return {batch.start + index: str(why) for batch in batches for index, why in batch.failures.items()}
 
     def refusal(self, path, **settings):
         with pytest.raises(InputRefused) as refused:
-            self.snapshot(path, **settings)
+            self.read(path, **settings)
         return str(refused.value)
 
-    def export(self, snapshot, format, **options):
-        return Path(export(snapshot, self.folder / ".out", format, OutputOptions(**options), parts=False).files[0])
+    def export(self, ingested, format, **options):
+        return Path(export(ingested, self.folder / ".out", format, OutputOptions(**options), parts=False).files[0])
 
 
 @pytest.fixture

@@ -88,17 +88,17 @@ def test_json_values_are_checked_and_converted_but_pass_through_as_written(data)
     written = '{"v": "4", "day": "2024-02-01"}\n{"v": 5, "day": null}\n'
     path, schema = data.file("a.jsonl", written), {"v": "int", "day": "date"}
     assert data.rows(path, schema=schema) == [{"v": 4, "day": dt.date(2024, 2, 1)}, {"v": 5, "day": None}]
-    assert data.export(data.snapshot(path, schema=schema), "jsonl").read_text() == written
+    assert data.export(data.read(path, schema=schema), "jsonl").read_text() == written
     assert "line 2: v is declared str, but 5" in data.refusal(path, schema={"v": "str"})
 
 
 def test_a_typed_column_is_checked_and_keeps_its_type(data):
     pq.write_table(pa.table({"n": pa.array([1], pa.int8()), "x": [1.5]}), path := data.folder / "a.parquet")
-    assert data.snapshot(path, schema={"n": "int"}).schema.field("n").type == pa.int8()
+    assert data.read(path, schema={"n": "int"}).schema.field("n").type == pa.int8()
     assert "a.parquet row 1: x is declared int" in data.refusal(path, schema={"x": "int"})
 
 
 def test_a_slip_in_the_schema_is_named(data):
     assert "Did you mean text?" in data.refusal(table(data, ["1"]), schema={"txt": "str"})
     with pytest.raises(BadJob, match=r"input_schema\.v: there is no type integer"):
-        data.snapshot(table(data, ["1"]), schema={"v": "integer"})
+        data.read(table(data, ["1"]), schema={"v": "integer"})

@@ -133,7 +133,7 @@ def test_reads_in_threads_do_not_put_back_each_others_field_limit(data, low_fiel
     path = data.file("a.csv", "id,text\n" + '1,"a long cell\nof two lines"\n' * 20_000)
 
     def count_rows(thread):
-        return type(data)(data.folder / str(thread)).snapshot(path).rows
+        return type(data)(data.folder / str(thread)).read(path).rows
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(count_rows, range(4))) == [20_000] * 4

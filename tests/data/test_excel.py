@@ -34,7 +34,7 @@ def test_cells_keep_their_types_under_a_title(data, workbook):
         {"id": 1, "text": "007", "price": 2.0, "day": dt.date(2024, 2, 1), "ok": True},
         {"id": 2, "text": "42", "price": 2.5, "day": None, "ok": False},
     ]
-    assert data.snapshot(path).place(1) == "a.xlsx sheet Reviews row 6"
+    assert data.read(path).place(1) == "a.xlsx sheet Reviews row 6"
 
 
 def test_the_sheet_with_the_jobs_columns_is_read(data, workbook):

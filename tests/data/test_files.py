@@ -45,7 +45,7 @@ def test_compressed_files_are_read_to_their_last_member_and_refused_when_cut(dat
 def test_the_digest_of_one_file_is_its_sha256(data, name, content, remote):
     url = f"memory://{uuid.uuid4()}/{name}" if remote else data.folder / name
     Location.of(url).write(content)
-    assert data.snapshot(url).digest == hashlib.sha256(content).hexdigest()
+    assert data.read(url).digest == hashlib.sha256(content).hexdigest()
     assert data.column(url, limit=1) == ["a"]
 
 
@@ -56,7 +56,7 @@ def test_a_folder_is_read_in_natural_order_without_what_lies_beside_the_data(dat
         data.file(f"in/{name}", "text\nnot data\n")
     assert data.column(data.folder / "in") == ["part-1 [a].CSV", "part-2.csv", "part-10.csv", "sub/x.csv"]
     assert data.column(data.folder / "in/*.csv") == ["part-1 [a].CSV", "part-2.csv", "part-10.csv"]
-    assert data.snapshot(data.folder / "in").place(3) == "sub/x.csv line 2"
+    assert data.read(data.folder / "in").place(3) == "sub/x.csv line 2"
 
 
 def test_brackets_in_a_name_that_exists_are_not_a_pattern(data):
@@ -80,7 +80,7 @@ def test_files_with_differing_columns_share_one_schema(data):
     data.file("in/2.jsonl", '{"n": 2.5, "m": {"b": "x"}}')
     data.file("in/3.csv", "text,id\nc,b-2\n")
     data.file("in/4.csv", "text\n")
-    table = pq.read_table(data.export(data.snapshot(data.folder / "in"), "parquet"))
+    table = pq.read_table(data.export(data.read(data.folder / "in"), "parquet"))
     assert table.schema.field("id").type == JSON
     assert table.to_pydict() == {
         "n": [1, 2.5, None],

@@ -31,7 +31,7 @@ def test_records_are_found_however_they_are_laid_out(data, name, content):
 def test_a_row_passes_through_as_it_was_written(data):
     written = b'{"n": 4, "x": 1.50, "big": -9223372036854775809, "s": "\\ud83d"}\n{"n": 4.5, "x": 1e5}\n'
     path = data.file("a.jsonl", written)
-    assert data.export(data.snapshot(path), "jsonl").read_bytes() == written
+    assert data.export(data.read(path), "jsonl").read_bytes() == written
     assert repr(data.rows(path)[0]) == repr({"n": 4, "x": 1.5, "big": -9223372036854775809, "s": "\ud83d"})
 
 
@@ -56,7 +56,7 @@ def test_a_row_passes_through_as_it_was_written(data):
 @pytest.mark.parametrize("between", [0, 8200])
 def test_a_columns_type_holds_its_last_value_too(data, first, last, kind, between):
     path = data.file("a.jsonl", json.dumps({"v": first}) + "\n" + '{"x":0}\n' * between + json.dumps({"v": last}))
-    cells = pa.concat_tables(batch.arrow() for batch in data.snapshot(path).partitions(["v"]))["v"]
+    cells = pa.concat_tables(batch.arrow() for batch in data.read(path).partitions(["v"]))["v"]
     assert cells.type == kind
     assert (json.loads(cells[-1].as_py()) if kind == JSON else cells[-1].as_py()) == last
 
@@ -93,8 +93,8 @@ def test_a_record_of_megabytes_in_an_array_is_read_whole(data):
 
 
 def test_the_deepest_record_allowed_can_be_written_in_every_format(data):
-    snapshot = data.snapshot(data.file("a.jsonl", '{"v":' + "[" * 199 + '"[[[["' + "]" * 199 + "}"))
-    assert all(data.export(snapshot, format).stat().st_size > 398 for format in ("jsonl", "csv", "parquet"))
+    ingested = data.read(data.file("a.jsonl", '{"v":' + "[" * 199 + '"[[[["' + "]" * 199 + "}"))
+    assert all(data.export(ingested, format).stat().st_size > 398 for format in ("jsonl", "csv", "parquet"))
 
 
 @pytest.mark.parametrize(

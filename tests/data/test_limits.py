@@ -44,7 +44,7 @@ def test_a_record_of_gigabytes_is_refused_under_a_cap_on_memory_and_time(data):
 def test_the_limit_on_a_record_is_an_option(data, name, layout):
     path = data.file(name, layout % ("a" * (2**20 + 100)))
     assert "input_options.max_record_mb" in data.refusal(path, max_record_mb=1, mark=True)
-    assert data.snapshot(path, max_record_mb=2).rows == 1
+    assert data.read(path, max_record_mb=2).rows == 1
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"a":'), ("a.json", "[")])

@@ -89,12 +89,12 @@ def as_written(value, kind):
 def test_text_tables_come_through_every_format(data, any_block_size, table, delimiter, encoding, quote_all):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL).writerows(table)
-    snapshot = data.snapshot(data.file("a.csv", text.getvalue().encode(encoding)))
+    ingested = data.read(data.file("a.csv", text.getvalue().encode(encoding)))
     records = [dict(zip(table[0], row, strict=True)) for row in table[1:]]
-    assert pq.read_table(data.export(snapshot, "parquet")).to_pylist() == records
-    assert [json.loads(line) for line in data.export(snapshot, "jsonl").read_text().splitlines()] == records
+    assert pq.read_table(data.export(ingested, "parquet")).to_pylist() == records
+    assert [json.loads(line) for line in data.export(ingested, "jsonl").read_text().splitlines()] == records
     for format, between in (("csv", ","), ("tsv", "\t")):
-        with data.export(snapshot, format, neutralise_formulas=False).open(newline="") as file:
+        with data.export(ingested, format, neutralise_formulas=False).open(newline="") as file:
             assert list(csv.reader(file, delimiter=between, strict=True)) == table
         assert data.rows(file.name, quoting="standard") == records
 
@@ -106,10 +106,10 @@ def test_json_rows_come_through_json_lines_and_parquet(data, any_block_size, row
         path = data.file("a.jsonl", "\n".join(map(json.dumps, rows)))
     else:
         path = data.file("a.json", json.dumps(rows, indent=indent))
-    snapshot = data.snapshot(path)
-    assert repr([json.loads(line) for line in data.export(snapshot, "jsonl").read_text().splitlines()]) == repr(rows)
+    ingested = data.read(path)
+    assert repr([json.loads(line) for line in data.export(ingested, "jsonl").read_text().splitlines()]) == repr(rows)
     assert repr(data.rows(path)) == repr(rows)
-    table = pq.ParquetFile(data.export(snapshot, "parquet")).read()
+    table = pq.ParquetFile(data.export(ingested, "parquet")).read()
     for field, cells in zip(table.schema, table.columns, strict=True):
         expected = [as_written(row.get(field.name), None) for row in rows]
         assert [as_written(cell, field.type) for cell in cells.to_pylist()] == expected
@@ -123,9 +123,9 @@ def test_typed_tables_come_through_parquet_and_arrow(data, table, format):
         path, table.schema
     ) as file:
         file.write_table(table)
-    snapshot = data.snapshot(path)
-    assert pq.ParquetFile(data.export(snapshot, "parquet")).read().equals(table)
-    lines = data.export(snapshot, "jsonl").read_text().splitlines()
+    ingested = data.read(path)
+    assert pq.ParquetFile(data.export(ingested, "parquet")).read().equals(table)
+    lines = data.export(ingested, "jsonl").read_text().splitlines()
     assert [list(json.loads(line)) for line in lines] == [table.column_names] * len(table)
 
 

@@ -17,5 +17,5 @@ def test_each_sample_gives_its_stated_result(data, name, columns):
     if "refused_naming" in EXPECTED[name]:
         assert EXPECTED[name]["refused_naming"] in data.refusal(INPUTS / name, columns=columns)
         return
-    lines = data.export(data.snapshot(INPUTS / name, columns=columns), "jsonl").read_text().splitlines()
+    lines = data.export(data.read(INPUTS / name, columns=columns), "jsonl").read_text().splitlines()
     assert without_nulls(map(json.loads, lines)) == without_nulls(EXPECTED[name]["rows"])

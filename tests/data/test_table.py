@@ -16,22 +16,22 @@ def test_batches_are_capped_and_cut_alike_whatever_the_columns(data):
     pq.write_table(
         pa.table({"id": range(20_000), "text": ["a"] * 19_980 + ["b" * 2**20] * 20}), data.folder / "a.parquet"
     )
-    snapshot = data.snapshot(data.folder / "a.parquet")
-    cuts = [[(batch.start, len(batch)) for batch in snapshot.partitions(columns)] for columns in (None, ["id"], [])]
+    ingested = data.read(data.folder / "a.parquet")
+    cuts = [[(batch.start, len(batch)) for batch in ingested.partitions(columns)] for columns in (None, ["id"], [])]
     assert cuts[0] == cuts[1] == cuts[2]
-    assert all(len(batch) <= 8192 and batch.arrow().nbytes <= 8 * 2**20 for batch in snapshot.partitions())
-    assert [row["id"] for batch in snapshot.partitions(["id"]) for row in batch.records()] == list(range(20_000))
+    assert all(len(batch) <= 8192 and batch.arrow().nbytes <= 8 * 2**20 for batch in ingested.partitions())
+    assert [row["id"] for batch in ingested.partitions(["id"]) for row in batch.records()] == list(range(20_000))
 
 
 def test_a_snapshot_does_not_change_with_its_source(data):
-    snapshot = data.snapshot(data.file("a.csv", "text\na\n"))
+    ingested = data.read(data.file("a.csv", "text\na\n"))
     data.file("a.csv", "text\nb\n")
-    assert next(snapshot.partitions()).records() == [{"text": "a"}]
+    assert next(ingested.partitions()).records() == [{"text": "a"}]
 
 
 def test_marks_add_up_and_a_row_keeps_its_first(data):
-    snapshot = data.snapshot(data.file("a.jsonl", "broken\n" + '{"a":1}\n' * 9000), mark=True)
-    marked = snapshot.marked([(0, Failure("test", "second")), (9000, Failure("test", "last"))])
+    ingested = data.read(data.file("a.jsonl", "broken\n" + '{"a":1}\n' * 9000), mark=True)
+    marked = ingested.marked([(0, Failure("test", "second")), (9000, Failure("test", "last"))])
     problems = {
         batch.start + index: str(why) for batch in marked.partitions([]) for index, why in batch.failures.items()
     }

@@ -27,7 +27,7 @@ def fill(cache):
 
 
 @pytest.fixture
-def held(cache, tmp_path_factory):
+def cached(cache, tmp_path_factory):
     def read():
         scratch = tmp_path_factory.mktemp("scratch") / "a [b]*"
         index = Index(cache, scratch)
@@ -40,7 +40,7 @@ def held(cache, tmp_path_factory):
     return read
 
 
-def test_of_two_answers_every_reader_picks_the_same_before_and_after_folding(cache, held, monkeypatch):
+def test_of_two_answers_every_reader_picks_the_same_before_and_after_compaction(cache, cached, monkeypatch):
     add(cache, b"first wins", b"z")
     add(cache, b"first wins", b"a")
     add(cache, b"retried", b"invalid")
@@ -48,23 +48,23 @@ def test_of_two_answers_every_reader_picks_the_same_before_and_after_folding(cac
     monkeypatch.setattr("time.time_ns", lambda: 1_700_000_000_000_000_000)
     for number in range(FAN_IN):
         add(cache, b"same moment", b"%d" % number)
-    before = held()
+    before = cached()
     assert (before[b"first wins"], before[b"retried"]) == (b"z", b"valid")
     assert len(compact(cache)) == 1
-    assert held() == before
+    assert cached() == before
 
 
-def test_a_fold_that_crashed_before_its_deletes_leaves_no_copies_for_good(cache, held, monkeypatch):
+def test_a_compaction_that_crashed_before_its_deletes_leaves_no_copies_for_good(cache, cached, monkeypatch):
     answers = fill(cache)
     with monkeypatch.context() as patch:
         patch.setattr(Location, "delete", lambda self: None)
         compact(cache)
-    assert held() == answers
+    assert cached() == answers
     (name,) = compact(cache)
     assert pq.read_metadata((cache.folder / name).path).num_rows == FAN_IN
 
 
-def test_a_fold_deletes_only_the_files_that_it_read_whole(cache, held, monkeypatch):
+def test_a_compaction_deletes_only_the_files_that_it_read_whole(cache, cached, monkeypatch):
     answers = fill(cache)
     torn = add(cache, b"torn", b"x")
     (cache.folder / torn).write(b"PAR1")
@@ -72,10 +72,10 @@ def test_a_fold_deletes_only_the_files_that_it_read_whole(cache, held, monkeypat
     add(cache, b"late", b"came after the listing")
     compact(cache, listed)
     assert torn in cache.files()
-    assert held() == answers | {b"late": b"came after the listing"}
+    assert cached() == answers | {b"late": b"came after the listing"}
 
 
-def test_a_listed_file_that_is_gone_means_list_again(cache, held, monkeypatch):
+def test_a_listed_file_that_is_gone_means_list_again(cache, cached, monkeypatch):
     answers, real_read = fill(cache), ModelCache.read
 
     def compact_behind_the_readers_back(self, name):
@@ -84,10 +84,10 @@ def test_a_listed_file_that_is_gone_means_list_again(cache, held, monkeypatch):
         return real_read(self, name)
 
     monkeypatch.setattr(ModelCache, "read", compact_behind_the_readers_back)
-    assert held() == answers
+    assert cached() == answers
 
 
-def test_an_io_error_is_retried_and_then_stops_but_is_never_damage(cache, held, monkeypatch, quick_retries):
+def test_an_io_error_is_retried_and_then_stops_but_is_never_damage(cache, cached, monkeypatch, quick_retries):
     answers, kind = fill(cache), type(cache.folder.fs)
     real, faults = kind.cat_file, [OSError("I/O error"), b"short read"]
 
@@ -98,10 +98,10 @@ def test_an_io_error_is_retried_and_then_stops_but_is_never_damage(cache, held, 
         return fault or real(self, path)
 
     monkeypatch.setattr(kind, "cat_file", flaky)
-    assert held() == answers
+    assert cached() == answers
     faults += [OSError("I/O error")] * 10
     with pytest.raises(StorageError, match="cannot read: I/O error"):
-        held()
+        cached()
 
 
 def test_a_store_of_a_later_format_is_refused(tmp_path):
