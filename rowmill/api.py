@@ -19,7 +19,7 @@ from rowmill.pipeline import events
 from rowmill.pipeline.direct import run_stages
 from rowmill.pipeline.preview import preview
 from rowmill.pipeline.run import RunOptions, open_run
-from rowmill.report.notebook import NotebookProgress, in_notebook, result_html
+from rowmill.report.notebook import NotebookProgress, in_notebook, result_html, silence_widget_warning
 from rowmill.report.preview import Preview
 from rowmill.report.summary import summary
 from rowmill.report.survey import Survey
@@ -119,6 +119,7 @@ def run(
         refuse_unless_switch(fresh=fresh, retry_invalid=retry_invalid, keep_warm=keep_warm, progress=progress)
         whole_job, publish = _job(job, fields)
         options = RunOptions(limit and int(limit), fresh, retry_invalid, keep_warm, publish=publish)
+        silence_widget_warning()
         return _run(whole_job, options, progress)
     except RowmillError as error:
         raise _shortened(error) from None
@@ -135,6 +136,7 @@ def check(
         refuse_unless_count("limit", limit, least=1)
         refuse_unless_count("show", show, least=0)
         whole_job, publish = _job(job, fields)
+        silence_widget_warning()
         with events.unheard():
             return preview(whole_job, RunOptions(limit and int(limit), publish=publish), int(show or 0))
     except RowmillError as error:

@@ -105,7 +105,7 @@ class Table:
                         tables.append(pa.ipc.open_stream(data.read_buffer(size)).read_all())
                 tables += [pa.Table.from_batches([layer.get_batch(number)]) for layer in layers.values()]
                 assert all(len(table) == rows for table in tables), "added columns are out of step with the rows"
-                columns_by_name = {}
+                columns_by_name: dict[str, pa.ChunkedArray] = {}
                 for table in tables:
                     columns_by_name.update(zip(table.column_names, table.columns, strict=True))
                 failures: dict[int, Failure] = {}

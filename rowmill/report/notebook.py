@@ -2,6 +2,8 @@
 
 import html
 import sys
+import warnings
+from importlib import import_module
 from typing import Any
 
 from rowmill.executors import Progress
@@ -13,6 +15,13 @@ from rowmill.report.survey import Survey
 def in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def silence_widget_warning() -> None:
+    """The hub and transformers import tqdm, which warns in a kernel without ipywidgets, though Rowmill needs none."""
+    if in_notebook():
+        with warnings.catch_warnings(action="ignore"):
+            import_module("tqdm.auto")
 
 
 class NotebookProgress:

@@ -1,4 +1,8 @@
-"""Which encoding a text file has. chardet names it, and a file that no single encoding reads right is refused."""
+"""Which encoding a text file has.
+
+chardet names it. Alone, it would garble two common kinds of file, English in cp1252 with a few symbols and UTF-8 with
+a stray byte, so those are settled here. A file that no single encoding reads right is refused.
+"""
 
 import codecs
 import logging
