@@ -4,7 +4,7 @@ import os
 import time
 import urllib.request
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from typing import Self
 
@@ -35,7 +35,7 @@ class _Server:
     def __init__(self, address: str, key: str | None) -> None:
         url = URL(address)
         self.name = secrets.redact(address)
-        self.headers = {"Content-Type": "application/json"}
+        self.headers: dict[str, str] = {}
         if url.user or url.password:
             pair = b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
             secrets.hide(pair)
@@ -91,6 +91,7 @@ class HttpClient:
             connector=aiohttp.UnixConnector(self._socket, limit=0) if self._socket else aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=15),
             cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Content-Type": "application/json"},
         )
         return self
 
@@ -98,10 +99,13 @@ class HttpClient:
         with self._limits:
             await self._session.close()
 
-    async def send(self, path: str, body: bytes | None = None) -> bytes:
-        """Posts the body to a server's URL plus `path`, or gets that without a body. Returns a 2xx reply's bytes."""
+    def send(self, path: str, body: bytes | None = None) -> Awaitable[bytes]:
+        """Posts the body to a server's URL plus `path`, or gets that without a body. Gives a 2xx reply's bytes."""
         if len(self._servers) == 1:
-            return await self._send(self._servers[0], path, body)
+            return self._send(self._servers[0], path, body)
+        return self._send_to_least_busy(path, body)
+
+    async def _send_to_least_busy(self, path: str, body: bytes | None) -> bytes:
         self._turn = (self._turn + 1) % len(self._servers)
         untried = self._servers[self._turn :] + self._servers[: self._turn]
         while True:
@@ -128,15 +132,16 @@ class HttpClient:
         if self._session.closed:  # Another request saw the engine die first, and is restarting it.
             raise Unreachable("no connection", f"{server.name} was stopped")
         try:
-            async with self._session.request(
+            # `read` gives the connection back, or closes it if it fails. `async with` would do both again.
+            response = await self._session.request(
                 "GET" if body is None else "POST",
                 server.url(path),
                 data=body,
                 headers=server.headers,
                 proxy=server.proxy,
                 allow_redirects=False,
-            ) as response:
-                reply = await response.read()
+            )
+            reply = await response.read()
         except aiohttp.ClientConnectorCertificateError as error:
             remedy = "Set SSL_CERT_FILE to its authority's certificate."
             raise EngineDown(f"{server.name}: {error.certificate_error}. {remedy}") from None

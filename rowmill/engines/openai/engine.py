@@ -7,7 +7,7 @@ from rowmill._util import jsontext
 from rowmill.engines.base import Engine
 from rowmill.engines.http import HttpClient, api_key
 from rowmill.engines.openai.codecs import CODECS, Codec
-from rowmill.engines.openai.codecs.base import Target
+from rowmill.engines.openai.codecs.base import HttpRequest, Target
 from rowmill.errors import BadJob, did_you_mean
 from rowmill.job.settings import EngineSettings, ImageSettings
 from rowmill.media.images import inline_images
@@ -58,16 +58,15 @@ class OpenAIEngine(Engine):
         await self._client.__aexit__()
 
     async def infer(self, request: Request) -> Reply:
-        return await post(self._client, self._codec, request, self.settings.images)
+        path, body = await encode_with_images(self._codec, request, self.settings.images)
+        return self._codec.decode(await self._client.send(path, body))
 
 
-async def post(client: HttpClient, codec: Codec, request: Request, images: ImageSettings) -> Reply:
-    """Raises RowError, RetryLater or EngineDown; nothing else."""
+async def encode_with_images(codec: Codec, request: Request, images: ImageSettings) -> HttpRequest:
+    """Loads the request's images, if it has any, away from the event loop."""
     if request.attachments:
-        encoded = await asyncio.to_thread(lambda: codec.encode(_with_images_inline(request, images)))
-    else:
-        encoded = codec.encode(request)
-    return codec.decode(await client.send(encoded.path, encoded.body))
+        return await asyncio.to_thread(lambda: codec.encode(_with_images_inline(request, images)))
+    return codec.encode(request)
 
 
 def _with_images_inline(request: Request, images: ImageSettings) -> Request:

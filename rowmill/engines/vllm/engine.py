@@ -9,7 +9,7 @@ from rowmill._util.secrets import reveal
 from rowmill.engines.base import Engine
 from rowmill.engines.openai.codecs import CODECS
 from rowmill.engines.openai.codecs.base import Target
-from rowmill.engines.openai.engine import post
+from rowmill.engines.openai.engine import encode_with_images
 from rowmill.engines.vllm.quarantine import ALONE, Quarantine
 from rowmill.engines.vllm.server import VllmServer, find_vllm
 from rowmill.engines.vllm.serving import SERVING
@@ -115,7 +115,8 @@ class VllmEngine(Engine):
             self._last_sign_of_life = time.monotonic()
         self._in_flight += 1
         try:
-            reply = await post(server.client, self._codec, request, self.settings.images)
+            path, body = await encode_with_images(self._codec, request, self.settings.images)
+            reply = self._codec.decode(await server.client.send(path, body))
         finally:
             self._in_flight -= 1
         self._last_sign_of_life = time.monotonic()

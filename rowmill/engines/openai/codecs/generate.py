@@ -37,7 +37,8 @@ class GenerateCodec(Codec):
             path, body = self._completions, {"prompt": prompt.text if isinstance(prompt, TextPrompt) else prompt.tokens}
         if request.seed is not None:
             body["seed"] = request.seed
-        return HttpRequest(path, jsontext.dumps(body | self._fields))
+        body.update(self._fields)
+        return HttpRequest(path, jsontext.dumps(body))
 
     def _decode(self, body: bytes) -> Reply:
         parsed = _parse(body)
