@@ -11,6 +11,7 @@ import yaml
 
 from rowmill._util.secrets import hide
 from rowmill.errors import BadJob, did_you_mean
+from rowmill.job.arguments import paths_ending_in
 from rowmill.job.job import Job
 from rowmill.job.job_file import load_job, parse_yaml
 from rowmill.job.section import Section
@@ -75,7 +76,7 @@ def _field_path(flag: str, own: dict[str, Any]) -> str:
     if name in fields or dict in _kinds(name.partition(".")[0]):
         # The keys inside a mapping are the user's own, so their dashes stay.
         return name if name in fields else f"{name.partition('.')[0]}.{flag.partition('.')[2]}"
-    nested = Job.paths_ending_in(name)
+    nested = paths_ending_in(name)
     if len(nested) == 1:
         return nested[0]
     known = [*(f"--{path}" for path in fields), *(f"--{path.rpartition('.')[2]}" for path in fields), *own]

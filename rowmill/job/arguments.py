@@ -33,11 +33,18 @@ def refuse_unless_switch(**values: Any) -> None:
             raise BadJob(f"{name}: it cannot be {value!r}. Give True or False.")
 
 
+def paths_ending_in(name: str) -> list[str]:
+    """The nested fields that a short name, such as `max_tokens`, may stand for."""
+    if name == "dtype":
+        return ["engine_options.dtype"]
+    return [path for path in Job.field_paths() if path.endswith(f".{name}")]
+
+
 def _field_path(name: str) -> str:
     """As with flags, a nested field's last name is enough."""
     if name.partition(".")[0] in Job.model_fields:
         return name
-    nested = Job.paths_ending_in(name)
+    nested = paths_ending_in(name)
     if len(nested) == 1:
         return nested[0]
     if nested:

@@ -21,13 +21,6 @@ class Section(BaseModel):
         return values
 
     @classmethod
-    def paths_ending_in(cls, name: str) -> list[str]:
-        """The nested fields that a short name, such as `max_tokens`, may stand for."""
-        if name == "dtype":
-            return ["engine_options.dtype"]
-        return [path for path in cls.field_paths() if path.endswith(f".{name}")]
-
-    @classmethod
     def field_paths(cls) -> dict[str, Any]:
         """Every field by its dotted path, as in `sampling.top_p`."""
         paths: dict[str, Any] = {}
