@@ -4,12 +4,19 @@ An engine lives for one run, on that run's event loop. What it loaded, such as a
 tied to no loop, and waits here for the next engine that would load the same.
 """
 
+import asyncio
 import atexit
+import logging
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
 
 
 class _Kept(NamedTuple):
@@ -20,6 +27,27 @@ class _Kept(NamedTuple):
 
 _lock = threading.Lock()
 _kept: _Kept | None = None
+_releases = 0
+_turn = threading.Lock()
+
+
+@asynccontextmanager
+async def turn(*, keep_warm: bool) -> AsyncIterator[None]:
+    """Once a model is to be kept, runs that overlap use the device one after another, so none loads a second copy."""
+    with _lock:
+        takes_turns = keep_warm or _kept is not None or _turn.locked()
+    if not takes_turns:
+        yield
+        return
+    if _turn.locked():
+        log.info("Waiting for another call to finish with the kept model.")
+    # Each run has an event loop of its own, and must be able to give up waiting.
+    while not _turn.acquire(blocking=False):
+        await asyncio.sleep(_POLL_SECONDS)
+    try:
+        yield
+    finally:
+        _turn.release()
 
 
 class Lease(Generic[T]):
@@ -29,6 +57,7 @@ class Lease(Generic[T]):
         self._key = key
         self._stop = stop
         self._keep_warm = keep_warm
+        self._releases_before = _releases
 
     def take(self) -> T | None:
         """What was kept under this key, if anything. Any other model is stopped, to free its device. Blocks."""
@@ -43,14 +72,16 @@ class Lease(Generic[T]):
 
     def give_back(self, loaded: T) -> None:
         """Keeps it for the next run, or stops it. Blocks."""
-        if not self._keep_warm:
+        if not self._keep_warm or _releases != self._releases_before:
             self._stop(loaded)
         elif other := _swap(_Kept(self._key, loaded, self._stop)):
             other.stop(other.loaded)
 
 
 def release() -> None:
-    """Stops the model that is kept, if there is one. Blocks."""
+    """Stops the model that is kept, if there is one. Blocks. One that a run is using stops when that run ends."""
+    global _releases
+    _releases += 1
     if kept := _swap(None):
         kept.stop(kept.loaded)
 

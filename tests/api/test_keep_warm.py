@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -32,6 +33,22 @@ def test_one_vllm_serves_other_prompts_sampling_and_schemas_until_it_is_released
     ask("A {{ text }}")
     assert (len(vllm.starts), len(vllm.living()), len(vllm.bodies)) == (1, 2, 24)
     rowmill.release()
+    wait_for(lambda: not vllm.living(), 30)
+
+
+def test_calls_that_overlap_take_turns_on_one_vllm(ask, vllm):
+    with ThreadPoolExecutor() as threads:
+        said = list(threads.map(lambda word: ask(word + " {{ text }}", keep_warm=True), "ABC"))
+    assert (said, len(vllm.starts)) == (["echo A review 0", "echo B review 0", "echo C review 0"], 1)
+
+
+def test_one_that_is_released_while_in_use_stops_with_its_call(ask, vllm, monkeypatch):
+    monkeypatch.setenv("FAKE_VLLM_DELAY", "0.2")
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(ask, "{{ text }}", keep_warm=True, concurrency=1)
+        wait_for(lambda: vllm.starts, 30)
+        rowmill.release()
+    assert call.result() == "echo review 0"
     wait_for(lambda: not vllm.living(), 30)
 
 

@@ -3,6 +3,8 @@ import dataclasses
 import logging
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -95,6 +97,21 @@ def test_a_run_without_keep_warm_frees_the_kept_model_and_then_its_own(tiny, enc
 
     asyncio.run(run())
     assert in_memory(loads) == [False, False]
+
+
+def test_two_runs_never_load_at_once(tiny, monkeypatch):
+    both_loading = threading.Barrier(2)
+    from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
+
+    def waiting_for_the_other(cls, *arguments, **settings):
+        with suppress(threading.BrokenBarrierError):
+            both_loading.wait(1)
+        return from_pretrained(cls, *arguments, **settings)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(waiting_for_the_other))
+    with ThreadPoolExecutor() as threads:
+        first, second = threads.map(lambda _: stored(tiny, PROMPT, sampling=SHORT), range(2))
+    assert (both_loading.broken, first) == (True, second)
 
 
 def test_the_tuner_frees_the_kept_model_and_then_its_own(tiny, encoder, loads):

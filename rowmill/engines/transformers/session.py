@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 # The other options are read again by each run.
 _LOAD_OPTIONS = {"dtype", "device", "device_map", "trust_remote_code", "attn_implementation"}
+# While it loads a model, transformers swaps functions of its own and of torch for stubs. Loads that overlap put them
+# back out of order, and every later load in the process then gives wrong weights.
+_LOADING = threading.Lock()
 
 
 class OutOfMemory(RowError):
@@ -128,7 +131,7 @@ class Session:
 
         # Building a layer draws random weights before the trained ones replace them.
         gpus = range(torch.cuda.device_count()) if self._options.device_map else []
-        with torch.random.fork_rng(gpus, device_type="cuda"):
+        with _LOADING, torch.random.fork_rng(gpus, device_type="cuda"):
             return _Loaded(runner_class, runner_class.load(self._model, self._options, self._settings.requests))
 
     def _give_back(self, lease: Lease[_Loaded], loaded: _Loaded) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from rowmill._util.event_loop import first_cause
 from rowmill._util.humanize import duration
-from rowmill.engines import Engine, create_engine, engine_class
+from rowmill.engines import Engine, create_engine, engine_class, warm
 from rowmill.errors import EngineDown
 from rowmill.executors.base import Assignment, Executor
 from rowmill.executors.online.checkpoints import Checkpoints
@@ -127,8 +127,10 @@ class OnlineExecutor(Executor):
         """Starts the engine unless it runs. Asking does so by itself."""
         async with self._starting:
             if self._sender is None:
-                began = time.monotonic()
                 engine = create_engine(self._assignment.engine, self._assignment.model)
+                if engine.loads_weights:
+                    await self._stack.enter_async_context(warm.turn(keep_warm=engine.settings.keep_warm))
+                began = time.monotonic()
                 await self._stack.enter_async_context(engine)
                 self.progress.started = time.monotonic()
                 self.progress.engine_start_seconds = self.progress.started - began
