@@ -130,7 +130,7 @@ def check(
 ) -> Preview:
     """Reads and checks the input as `run` would, and says what it would ask. Needs no model, and writes nothing.
 
-    `show` is how many rendered prompts to keep. The other arguments, and the errors, are those of `run`.
+    `show` is how many rendered prompts to keep. `job`, `limit`, the fields and the errors are those of `run`.
     """
     try:
         refuse_unless_count("limit", limit, least=1)
@@ -144,7 +144,7 @@ def check(
 
 
 def release() -> None:
-    """Stops the model that `keep_warm` left loaded, and frees its device. Does nothing if there is none."""
+    """Stops the model that `keep_warm` left loaded, if any, and frees its device. One in use stops with its call."""
     warm.release()
 
 
@@ -160,6 +160,8 @@ def _job(given: Job | str | os.PathLike[str] | None, fields: dict[str, Any]) -> 
 def _run(job: Job, options: RunOptions, progress: bool) -> Result:
     in_memory = input_settings(job).in_memory
     original = data.remember(in_memory.value if in_memory else None)
+    if options.publish and (index := original.index_names()):
+        log.warning("The frame's index (%s) is not written to the output. Pass frame.reset_index().", ", ".join(index))
     with ExitStack() as scratch:
         with events.unheard(), _showing_progress(progress), open_run(job, options, keep_scratch=scratch) as opened:
             output, manifest = run_stages(opened)

@@ -1,11 +1,19 @@
 """The functions that users hand in."""
 
 import inspect
+import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rowmill.errors import BadJob
+
+_ROWMILL = f"{Path(__file__).parents[1]}/"
+
+# The top-level modules that were found only through `importing_from`, each with its folder.
+_imported_from: dict[str, Path] = {}
 
 
 def refuse_unfit_function(
@@ -30,4 +38,28 @@ def describe_error(error: BaseException) -> str:
     return f"raised {type(error).__name__}: {error} ({Path(own.filename).name} line {own.lineno})"
 
 
-_ROWMILL = f"{Path(__file__).parents[1]}/"
+@contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Within the block, the folder's modules can be imported. Two jobs' folders may each have a `helper.py`."""
+    for name, origin in list(_imported_from.items()):
+        if origin != folder:
+            del _imported_from[name]
+            for stale in [module for module in list(sys.modules) if module.partition(".")[0] == name]:
+                del sys.modules[stale]
+    is_on_path = folder in [Path(entry).absolute() for entry in sys.path]
+    before = set(sys.modules)
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        if not is_on_path:
+            new = sys.modules.keys() - before
+            _imported_from.update({name: folder for name in new if _is_in(folder, name)})
+
+
+def _is_in(folder: Path, name: str) -> bool:
+    spec = None if "." in name else getattr(sys.modules[name], "__spec__", None)
+    if spec is None:
+        return False
+    return spec.origin == str(folder / f"{name}.py") or str(folder / name) in (spec.submodule_search_locations or ())

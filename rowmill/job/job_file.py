@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from rowmill._util.secrets import redact
 from rowmill.errors import BadJob
 from rowmill.job.job import Job
+from rowmill.job.python_objects import python_objects
 
 _SUITE_SUFFIXES = (".json", ".yaml", ".yml")
 
@@ -62,8 +63,10 @@ def load_job(base: str | Job | None, overrides: Mapping[str, Any]) -> Job:
 
 
 def _fields_of(job: Job) -> dict[str, Any]:
-    fields = job.model_dump(exclude_defaults=True)
-    return fields | {name: found.value for name in fields if (found := job._python_object(name))}
+    assigned = python_objects(dict(job))  # As by `job.input = frame`, which pydantic does not validate.
+    fields = job.model_dump(exclude_defaults=True, exclude=set(assigned))
+    objects = {name: found for name in fields if (found := job._python_object(name))} | assigned
+    return fields | {name: found.value for name, found in objects.items()}
 
 
 def _read(path: str) -> dict[str, Any]:

@@ -26,6 +26,16 @@ def json_schema_of(model: type) -> dict[str, Any]:
     return nameless | {"$defs": definitions.recursive} if definitions.recursive else nameless
 
 
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A class's schema, for answers that the class takes as they come back.
+
+    Keys that the class would ignore are paid for and dropped. A field that the model leaves out comes back as None, so
+    only one whose default is None may be left out.
+    """
+    required = [name for name, field in schema["properties"].items() if field.get("default", ...) is not None]
+    return {"additionalProperties": False} | schema | ({"required": required} if required else {})
+
+
 class _Definitions:
     """Writes each class out where it is used. One that holds itself cannot be, and gets a number for its name."""
 
@@ -40,6 +50,8 @@ class _Definitions:
             return [self.without_names(inner) for inner in schema]
         if not isinstance(schema, dict):
             return schema
+        if "properties" in schema:
+            schema = _closed(schema)
         nameless = self._resolve(schema["$ref"].rpartition("/")[2]) if "$ref" in schema else {}
         # `type` first, as people write a schema, so that a job file's can have the same key.
         for keyword in sorted(schema.keys() - {"$ref", *_LEFT_OUT}, key=lambda keyword: (keyword != "type", keyword)):

@@ -27,6 +27,8 @@ class InputSettings:
     schema: dict[str, str] = field(default_factory=dict)
     mark_invalid: bool = False
     """Whether a broken record becomes a failed row, instead of refusing the input."""
+    any_column_may_be_used: bool = False
+    """Whether the job may read columns that it does not name, as a function can."""
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property

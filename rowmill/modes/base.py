@@ -74,6 +74,11 @@ class Mode(ABC):
         return []
 
     @classmethod
+    def reads_only_wanted_columns(cls, settings: ModeSettings) -> bool:
+        """If so, the other columns may hold Python objects that no request could."""
+        return False
+
+    @classmethod
     def tokens_per_sample(cls, requests: RequestSettings) -> int:
         """The most tokens that the model may write for one sample."""
         return 0

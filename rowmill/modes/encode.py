@@ -31,6 +31,10 @@ class _Encode(Mode):
     def wanted_columns(cls, settings: ModeSettings) -> list[str]:
         return prompt_columns(settings)
 
+    @classmethod
+    def reads_only_wanted_columns(cls, settings: ModeSettings) -> bool:
+        return not callable(settings.prompt)
+
     def describe_request(self, body: bytes) -> list[tuple[str, str]]:
         return describe_prompt(body)
 

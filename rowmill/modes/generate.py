@@ -66,6 +66,10 @@ class Generate(Mode):
         return prompt_columns(settings) + ([settings.image_column] if settings.image_column else [])
 
     @classmethod
+    def reads_only_wanted_columns(cls, settings: ModeSettings) -> bool:
+        return not callable(settings.prompt)
+
+    @classmethod
     def tokens_per_sample(cls, requests: RequestSettings) -> int:
         return requests.sampling.max_tokens
 

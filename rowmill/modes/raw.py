@@ -46,6 +46,10 @@ class Raw(Mode):
     def wanted_columns(cls, settings: ModeSettings) -> list[str]:
         return [settings.body_column] if settings.body_column else []
 
+    @classmethod
+    def reads_only_wanted_columns(cls, settings: ModeSettings) -> bool:
+        return bool(settings.body_column)
+
     def render(self, row: dict[str, Any]) -> RenderedRequest | None:
         body = row if self._body_column is None else self._body(row)
         if self._ignored:

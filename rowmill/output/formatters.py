@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rowmill._util.user_code import describe_error, refuse_unfit_function
+from rowmill._util.user_code import describe_error, importing_from, refuse_unfit_function
 from rowmill.data import Table, from_records
 from rowmill.errors import BadJob, RowmillError, did_you_mean
 from rowmill.job.settings import OutputSettings
@@ -34,6 +34,10 @@ def load_formatter(settings: OutputSettings, mode: Mode) -> Formatter | None:
     remedy = "It is called as function(row, answer, **options)."
     refuse_unfit_function("formatter", function, ["row", "answer"], options, remedy, name)
     return lambda row, answer, failure: function(row, answer, **options)
+
+
+def has_users_formatter(settings: OutputSettings) -> bool:
+    return callable(settings.formatter) or (settings.formatter or "table") not in _BUILT_IN
 
 
 def formatted(merged: Table, settings: OutputSettings, mode: Mode, folder: Path) -> Table:
@@ -67,12 +71,9 @@ def _import(module: str) -> Any:
     spec = importlib.util.spec_from_file_location(name, path.absolute())
     assert spec is not None
     loaded = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(folder := str(path.absolute().parent))
-    try:
+    with importing_from(path.absolute().parent):
         # From its source: cached bytecode misses an edit of the same length within the same second.
         exec(compile(path.read_bytes(), str(path.absolute()), "exec", dont_inherit=True), loaded.__dict__)
-    finally:
-        sys.path.remove(folder)
     return loaded
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rowmill.data.writers import WRITERS
 from rowmill.output.targets import Targets
 
-_PART = re.compile(r"part-\d{5,}-[0-9a-f]{8}\.(jsonl|parquet|csv|tsv)")
+_PART = re.compile(rf"part-\d{{5,}}-[0-9a-f]{{8}}\.({'|'.join(WRITERS)})")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -20,11 +20,13 @@ from rowmill.job.dates import dated, with_steady_store
 from rowmill.job.job import Job
 from rowmill.job.settings import CheckSettings, InputSettings
 from rowmill.output.destination import Destination
+from rowmill.output.formatters import has_users_formatter
 from rowmill.output.targets import STORE, Targets
 from rowmill.pipeline.manifest import Manifest, ModelInfo, Recorder, StoreInfo, versions
 from rowmill.report.page import REPORT
 from rowmill.steps import ModelStep
 from rowmill.store import ModelCache, Store
+from rowmill.store.gc_roots import has_gc_root
 from rowmill.store.store import digest_of
 from rowmill.store.tags import Tags
 from rowmill.validation import preload
@@ -74,7 +76,10 @@ def open_run(
     """
     preload(split.check_settings(job))
     with secrets.hiding(split.credentials(job), prefect_blocks), ExitStack() as stack:
-        scratch = (stack if keep_scratch is None else keep_scratch).enter_context(scratch_folder(job.scratch))
+        try:
+            scratch = (stack if keep_scratch is None else keep_scratch).enter_context(scratch_folder(job.scratch))
+        except OSError as error:
+            raise StorageError(f"scratch: {error}. Set scratch to a folder that can be written.") from error
         with explaining_scratch_errors(scratch):
             yield _prepare(job, options, scratch)
 
@@ -123,6 +128,11 @@ def _prepare(written: Job, options: RunOptions, scratch: Path) -> Run:
         tags.renew()
     elif options.fresh:
         log.info("Resuming the last --fresh run, which has not published yet.")
+    elif targets and not tags.current:
+        # A new output must not go back to the answers that `fresh` retired while the job had none.
+        earlier = Tags(store, _lineage_without_output(job)).current
+        if earlier and not has_gc_root(store, lineage):
+            tags.adopt(earlier)
 
     is_sample = options.limit is not None
     if targets and is_sample:
@@ -154,8 +164,9 @@ def _prepare(written: Job, options: RunOptions, scratch: Path) -> Run:
         versions=versions(engine.packages),
         report=targets.beside(REPORT).url if targets else None,
     )
-    checks = split.check_settings(job)
-    return Run(split.input_settings(job), options.limit, checks, step, destination, Recorder(manifest), scratch)
+    any_column = not step.reads_only_wanted_columns or has_users_formatter(destination.settings)
+    source = replace(split.input_settings(job), any_column_may_be_used=any_column)
+    return Run(source, options.limit, split.check_settings(job), step, destination, Recorder(manifest), scratch)
 
 
 def _lineage_without_output(job: Job) -> str:

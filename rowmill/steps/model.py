@@ -39,6 +39,10 @@ class ModelStep:
     def wanted_columns(self) -> list[str]:
         return self._mode_class.wanted_columns(self._mode_settings)
 
+    @property
+    def reads_only_wanted_columns(self) -> bool:
+        return self._mode_class.reads_only_wanted_columns(self._mode_settings)
+
     def describe(self) -> str:
         model, urls = self.assignment.model, self.assignment.engine.server.urls
         engine = f"{model.engine} ({', '.join(map(redact, urls))})" if urls else model.engine

@@ -27,14 +27,24 @@ def gc_roots(cache: ModelCache) -> list[tuple[Location, int]]:
     return [(folder / name, int(match[1])) for name in folder.list() if (match := _NAME.fullmatch(name))]
 
 
+def has_gc_root(store: Store, output: str) -> bool:
+    """Whether a run has planned this output."""
+    start = _output_prefix(output)
+    return any(file.name.startswith(start) for cache in store.model_caches() for file, _ in gc_roots(cache))
+
+
 def remove_older_gc_roots(store: Store, output: str, plan_digest: str) -> None:
     """Once an output is published, its earlier versions need their answers no longer."""
     current = _prefix(output, plan_digest)
     for cache in store.model_caches():
         for file, _ in gc_roots(cache):
-            if file.name.startswith(current.partition("-")[0]) and not file.name.startswith(current):
+            if file.name.startswith(_output_prefix(output)) and not file.name.startswith(current):
                 file.delete()
 
 
 def _prefix(output: str, plan_digest: str) -> str:
-    return f"{digest_of(output)[:16]}-{plan_digest[:16]}-"
+    return f"{_output_prefix(output)}{plan_digest[:16]}-"
+
+
+def _output_prefix(output: str) -> str:
+    return f"{digest_of(output)[:16]}-"

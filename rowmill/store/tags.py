@@ -23,6 +23,9 @@ class Tags:
     def renew(self) -> None:
         self._write(secrets.token_hex(8), published=False)
 
+    def adopt(self, tag: str) -> None:
+        self._write(tag, published=True)
+
     def finish(self, tag: str) -> None:
         if self.unfinished and tag == self.current:
             self._write(tag, published=True)

@@ -81,6 +81,15 @@ def test_with_an_output_a_frame_is_published_with_its_manifest_and_report(ask, t
     assert result.manifest["input"]["path"] == "<pandas DataFrame>"
 
 
+def test_an_index_that_the_output_will_lack_is_named(ask, caplog):
+    frame = pd.DataFrame(reviews(4))
+    ask(input=frame.set_index("id"))
+    ask(input=frame.set_index("id", drop=False), output="a.jsonl")
+    assert "index" not in caplog.text
+    ask(input=frame.set_index("id"), output="a.jsonl")
+    assert "index (id) is not written to the output. Pass frame.reset_index()" in caplog.text
+
+
 def test_a_job_file_means_what_it_means_to_the_command_and_fields_override_it(server, tmp_path):
     write_rows(tmp_path / "in.jsonl", reviews(4))
     job = write_job(tmp_path, url=server.url, output=None, sampling={"stop": "END"})
@@ -99,6 +108,8 @@ def test_a_job_keeps_its_frame_its_function_and_its_credentials_under_overrides(
     assert (server.bodies[0]["max_tokens"], server.headers[0]["Authorization"][:6]) == (7, "Basic ")
     job.prompt = "{{ id }}"
     assert answers(rowmill.run(job))[0] == "echo 0"
+    job.input, job.prompt = pd.DataFrame({"id": [7]}), lambda row: f"No. {row['id']}"
+    assert answers(rowmill.run(job)) == ["echo No. 7"]
 
 
 def test_a_trial_counts_toward_the_full_run(ask, server):
@@ -111,6 +122,16 @@ def test_fresh_asks_again_for_its_own_prompt_and_for_no_other(ask, server):
     server.fault = lambda body: saying("new")
     assert answers(ask(fresh=True)) == answers(ask()) == ["new"] * 4
     assert (answers(ask(prompt="Say {{ text }}"))[0], server.bodies) == ("echo Say review 0", [])
+
+
+def test_a_new_output_gets_the_fresh_answers_and_one_that_exists_keeps_its_own(ask, usual, server):
+    ask(output="nightly.jsonl")
+    server.fault = lambda body: saying("new")
+    ask(fresh=True)
+    assert rowmill.check(**usual, output="new.jsonl").to_ask == 0
+    for _ in range(2):
+        assert (answers(ask(output="new.jsonl")), server.bodies) == (["new"] * 4, [])
+        assert (answers(ask(output="nightly.jsonl")), server.bodies) == (ECHOES, [])
 
 
 def test_pruning_spares_the_answers_of_every_call_without_an_output(ask):
@@ -143,6 +164,27 @@ def test_a_formatter_function_shapes_the_rows_and_keeps_the_index(ask):
     assert formatted.to_dict("index") == {7: {"said": ECHOES[0], "n": 0}, 5: {"said": ECHOES[1], "n": 1}}
 
 
+class Document:
+    pass
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": lambda row: f"Review: {row['doc']}"},
+        {"prompt": lambda row: f"Review: {row['doc']}", "mode": "embed"},
+        {"formatter": lambda row, answer: row},
+        {"prompt": None, "mode": "raw"},
+    ],
+)
+def test_what_reads_whole_rows_is_never_given_a_stand_in_for_an_object(ask, server, fields):
+    rows = [{"text": "a", "doc": Document()}]
+    assert ask(input=rows).to_list()[0]["doc"] is rows[0]["doc"]
+    with pytest.raises(InputRefused, match="row 0: doc holds an object of type Document"):
+        ask(input=rows, **fields)
+    assert server.bodies == []
+
+
 def review_class(name, inner_name):
     mood = enum.Enum(f"{inner_name}Mood", {"pos": "pos", "neg": "neg"})
     inner = type(inner_name, (BaseModel,), {"__annotations__": {"title": str, "mood": mood}})
@@ -168,7 +210,21 @@ def test_a_class_gives_the_schema_that_one_would_write_by_hand():
         "children": {"type": "array", "items": {"$ref": "#/$defs/type1"}},
     }
     node = {"type": "object", "properties": properties, "required": ["label", "children"]}
+    node["additionalProperties"] = False
     assert Job(input="a.csv", model="m", output_schema=Node).output_schema == node | {"$defs": {"type1": node}}
+
+
+def test_a_class_takes_every_answer_that_comes_back(ask, server):
+    class Note(BaseModel):
+        stars: int = 0
+        tags: list[str] = Field(default_factory=list)
+        remark: str | None = None
+
+    said = ['{"stars": 1, "tags": []}', '{"tags": []}', '{"stars": 1}', '{"stars": 1, "tags": [], "more": 1}']
+    server.fault = lambda body: saying(said[int(prompt_of(body)[-1])])
+    first, *others = ask(output_schema=Note, max_failed_fraction=1).to_list()
+    assert Note.model_validate(first["output"]) == Note(stars=1)
+    assert [row["output_error"].partition(":")[0] for row in others] == ["invalid output"] * 3
 
 
 async def not_plain(row):
@@ -234,6 +290,12 @@ def test_a_result_shows_itself_with_rows_as_text(ask):
     assert repr(result).startswith("Finished 1 row in ")
     assert "echo &lt;script&gt;" in result._repr_html_()
     assert "<script>" not in result._repr_html_()
+
+
+def test_a_scratch_folder_that_cannot_be_made_is_named(ask, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(rowmill.RowmillError, match=r"scratch: .*file/scratch.*Set scratch to a folder"):
+        ask(scratch="file/scratch")
 
 
 def test_a_results_scratch_folder_goes_with_it_and_its_frames_stay(ask, tmp_path):

@@ -55,6 +55,15 @@ def test_a_formatter_that_raises_names_the_row_and_loses_no_answer(run, server):
     assert run.rows[1] == {"ratio": 0.5, "output": "echo review 1", **ANSWER}
 
 
+def test_formatters_in_two_folders_each_get_the_module_beside_them(run):
+    for name in ("first", "second", "first"):
+        (folder := run.folder / name).mkdir(exist_ok=True)
+        (folder / "beside.py").write_text(f"NAME = {name!r}\n")
+        (folder / "mine.py").write_text("import beside\ndef record(row, answer):\n    return {'by': beside.NAME}\n")
+        run(formatter=f"{folder / 'mine.py'}:record")
+        assert run.rows[0] == {"by": name}
+
+
 def test_a_formatter_that_trips_on_a_row_without_an_answer_is_told_so(run):
     module = run.folder / "mine.py"
     module.write_text("def record(row, answer):\n    return answer['output'] and {}\n")

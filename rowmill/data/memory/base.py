@@ -19,9 +19,12 @@ class Reading:
     limit: int | None
     columns: Sequence[str]
     """The columns that the job names, as it spells them."""
+    any_column_may_be_used: bool
 
     def used(self, names: Sequence[str]) -> set[str]:
-        """Those of the input's columns that the job names."""
+        """Those of the input's columns that the job may read."""
+        if self.any_column_may_be_used:
+            return set(names)
         return {name for column in self.columns if (name := match_column(column, names)) is not None}
 
 
@@ -30,6 +33,10 @@ class Original:
 
     This one holds nothing, as for a file or a stream. A library's subclass holds a copy that the caller cannot change.
     """
+
+    def index_names(self) -> list[str]:
+        """The named parts of an index that no column repeats."""
+        return []
 
     def objects(self, rows: int) -> dict[str, list[Any]]:
         """The caller's own cells in the first `rows` rows, for the columns that are held as Python objects."""

@@ -29,6 +29,10 @@ class OriginalFrame(Original):
     def __init__(self, frame: "pd.DataFrame") -> None:
         self.frame = _copy(frame)
 
+    def index_names(self) -> list[str]:
+        names = self.frame.index.names
+        return [column_name(name) for name in names if name is not None and name not in self.frame.columns]
+
     def objects(self, rows: int) -> dict[str, list[Any]]:
         columns = self.frame.iloc[:rows].items()
         return {column_name(label): series.tolist() for label, series in columns if series.dtype == object}

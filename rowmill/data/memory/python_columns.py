@@ -1,4 +1,4 @@
-"""Turns a column of Python values into Arrow, so that each cell reads back as it was, whatever is in the others."""
+"""Turns a column of Python values into Arrow: of their own type where they have one, and otherwise as JSON."""
 
 import datetime as dt
 from collections.abc import Mapping

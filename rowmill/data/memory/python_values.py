@@ -18,12 +18,13 @@ from rowmill.data.readers.base import DEEPEST_NESTING, Broken
 
 _PLAIN = {type(None), str, int, bool, bytes, dt.date, dt.time, dt.datetime, dt.timedelta}
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_CONVERT = "Convert it to text, numbers, dates, lists or dicts, or leave the column out."
 
 
 class Unreadable(Exception):
     """A cell holds something that no prompt could show."""
 
-    def __init__(self, what: str, remedy: str = "Convert it to text, numbers, dates, lists or dicts.") -> None:
+    def __init__(self, what: str, remedy: str = _CONVERT) -> None:
         super().__init__(what)
         self._remedy = remedy
 

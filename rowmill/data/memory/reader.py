@@ -27,7 +27,7 @@ def read_in_memory(
     kind = kind_of(value)
     _refuse_file_options(settings.options, settings.name)
     rows = 0
-    for whole in kind.read(value, Reading(settings.name, limit, columns)):
+    for whole in kind.read(value, Reading(settings.name, limit, columns, settings.any_column_may_be_used)):
         if isinstance(whole.rows, pa.Table) and not whole.rows.num_columns:
             raise InputRefused(f"{settings.name}: there are no columns. Check that it is the right input.")
         for piece in whole.batches(None if limit is None else limit - rows):
