@@ -167,7 +167,7 @@ def test_a_cell_is_not_changed_by_the_others_in_its_column(mill, extra):
         (Path("a/b.png"), "a/b.png"),
         (Decimal("1.10"), Decimal("1.10")),
     ],
-    ids=ascii,
+    ids=lambda value: type(value).__name__,  # A set prints in another order in each test process.
 )
 def test_python_values_are_read_as_plain_ones(mill, value, seen):
     assert repr(mill.column([{"cell": value}], "cell", columns=["cell"])) == repr([seen])
