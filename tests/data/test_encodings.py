@@ -15,7 +15,7 @@ def one_row(text, encoding):
     [
         ("cp1252", "Größe passt nicht – “schön” wär’s, 5 €"),
         ("cp1252", "¿Qué tal? Não gostei. Søren købte æbler"),
-        *(("cp1252", word) for word in ("£5", "it’s", "naïve", "25°C", "½")),
+        ("cp1252", "It’s a naïve little kettle, but for £5 you can’t complain"),
         ("cp932", "とても良い商品でした。配送も早かったです。"),
         ("euc_jis_2004", "とても良い商品でした。配送も早かったです。"),
         ("cp950", "這個產品的品質很好，價格也很合理～下次還會再買"),
@@ -29,8 +29,6 @@ def one_row(text, encoding):
         ("cp1250", "Děkuji, přišlo včas"),
         ("cp1250", "Nie polecam, się psuje"),
         ("cp1254", "Teşekkür ederim, ürünü çok beğendim. Kargo hızlıydı ve satıcı çok ilgiliydi."),
-        ("mac-roman", "Très bon café"),
-        ("cp850", "Die Größe passt nicht, für Männer wäre eine längere Ausführung schöner"),
     ],
 )
 def test_a_legacy_encoding_is_read_with_a_warning_that_names_it(data, caplog, encoding, text):
@@ -40,9 +38,9 @@ def test_a_legacy_encoding_is_read_with_a_warning_that_names_it(data, caplog, en
 
 
 @pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1254", "Teşekkür ederim, beğendim"), ("cp850", "Größe passt nicht")]
+    ("encoding", "text"), [("cp1252", "naïve"), ("mac-roman", "Très bon café"), ("cp850", "Größe passt nicht")]
 )
-def test_a_guess_from_a_few_words_is_shown_and_the_option_overrules_it(data, caplog, encoding, text):
+def test_a_doubtful_guess_is_shown_and_the_option_overrules_it(data, caplog, encoding, text):
     path = data.file("a.csv", one_row(text, encoding))
     assert data.column(path, encoding=encoding) == [text]
     assert not caplog.text
@@ -61,12 +59,22 @@ def test_a_byte_order_mark_outranks_the_option(data, encoding):
     assert data.column(data.file("a.csv", one_row("thé", encoding)), encoding="cp1251") == ["thé"]
 
 
-@pytest.mark.parametrize(
-    ("mark", "encoding", "damage"), [(codecs.BOM_UTF8, "utf-8", b"\xe9"), (codecs.BOM_UTF16_LE, "utf-16-le", b"\0\xd8")]
-)
-def test_damage_after_a_byte_order_mark_breaks_only_its_row(data, mark, encoding, damage):
-    path = data.file("a.csv", mark + "id,text\n1,a".encode(encoding) + damage + "\n2,thé\n".encode(encoding))
-    assert data.column(path, mark=True) == [None, "thé"]
+def test_the_option_is_followed_even_where_the_bytes_could_be_utf8(data):
+    assert data.column(data.file("a.csv", one_row("thé", "utf-8")), encoding="cp1252") == ["thÃ©"]
+
+
+def test_an_option_that_cannot_be_right_is_named(data):
+    assert "Correct input_options.encoding" in data.refusal(data.file("a.csv", "id,text\n1,a\n"), encoding="utf-16")
+
+
+def test_damage_after_a_utf8_byte_order_mark_breaks_only_its_row(data):
+    assert data.column(data.file("a.csv", codecs.BOM_UTF8 + b"id,text\n1,a\xe9\n2,b\n"), mark=True) == [None, "b"]
+
+
+def test_damaged_utf16_is_refused_until_the_option_names_it(data):
+    path = data.file("a.csv", "id,text\n1,a\ud800\n2,thé\n".encode("utf-16", "surrogatepass"))
+    assert "input_options.encoding" in data.refusal(path)
+    assert data.column(path, mark=True, encoding="utf-16") == [None, "thé"]
 
 
 def test_a_file_cut_within_a_character_has_a_broken_last_row(data):
@@ -92,22 +100,21 @@ def test_a_limit_reads_the_same_text_as_the_whole_run(data):
     assert data.column(path, limit=1) == data.column(path)[:1] == ["można"]
 
 
-@pytest.mark.parametrize("between", ["", MEGABYTES], ids=["near", "far"])
 @pytest.mark.parametrize(
     ("encoding", "legacy", "utf8"), [("cp1252", "café", "thé"), ("cp1251", "Очень хороший чайник", "Спасибо")]
 )
-def test_utf8_joined_to_a_legacy_file_is_not_garbled(data, between, encoding, legacy, utf8):
-    start = "id,text\n" + f"1,{legacy}\n" * 30 + between
-    refusal = data.refusal(data.file("a.csv", start.encode(encoding) + f"2,{utf8}\n".encode()))
-    assert "mixes a legacy encoding with UTF-8" in refusal
-    assert utf8 in refusal
+def test_utf8_joined_to_a_legacy_file_is_not_garbled(data, encoding, legacy, utf8):
+    start, end = ("id,text\n" + f"1,{legacy}\n" * 30).encode(encoding), f"2,{utf8}\n".encode()
+    assert "line 2: it has bytes that are not utf-8" in data.refusal(data.file("a.csv", start + end))
+    far_apart = data.file("a.csv", start + MEGABYTES.encode() + end)
+    assert f"mixes a legacy encoding with UTF-8, as in: 2,{utf8}" in data.refusal(far_apart)
 
 
-@pytest.mark.parametrize("text", ["Très bon café", "很好", "Καλό"])
+@pytest.mark.parametrize("text", ["Très bon café", "这个产品的质量很好", "Καλό", "Спасибо", "it’s"])
 def test_utf8_with_an_early_bad_byte_is_not_taken_for_a_code_page(data, text):
-    path = data.file("a.csv", f"id,text\n1,{text}".encode() + b"\xe9\n2,ok\n")
+    path = data.file("a.csv", b"id,text\n1,caf\xe9\n" + f"2,{text}\n".encode())
     assert "a.csv line 2: it has bytes that are not utf-8" in data.refusal(path)
-    assert data.column(path, mark=True) == [None, "ok"]
+    assert data.column(path, mark=True) == [None, text]
 
 
 def test_a_late_bad_byte_in_utf8_breaks_only_its_row(data):

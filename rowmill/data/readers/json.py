@@ -33,7 +33,7 @@ def read_document(source: Source) -> Generator[RowGroup, None, None]:
 
 def _read(source: Source, *, named_lines: bool) -> Generator[RowGroup, None, None]:
     """Extensions are often wrong, so the first lines decide whether there is one record on each line."""
-    text = Text(source, assumed="utf-8")
+    text = Text(source, code_pages=False)
     text.read_more()
     start = text.pending.lstrip()
     first, _, rest = start.partition("\n")

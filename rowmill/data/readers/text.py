@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 
 from rowmill.data.readers.base import Broken
-from rowmill.data.readers.encoding import encoding_at_start, encoding_of_text, refuse_utf8_lines
+from rowmill.data.readers.encoding import detect_encoding, first_utf8_line, refuse_utf8_lines, warn_of_guess
 from rowmill.data.readers.source import Source
+from rowmill.errors import InputRefused
 
 UNDECODED = re.compile("[\ud800-\udfff]")
 _ERRORS = "rowmill.keep"
@@ -24,10 +25,11 @@ codecs.register_error(_ERRORS, _keep_as_surrogates)
 class Text:
     """A reader takes characters from the start of `pending`, and calls `read_more` until the file has `ended`."""
 
-    def __init__(self, source: Source, assumed: str | None = None) -> None:
-        """`assumed` is the encoding of a file that neither the job nor its first bytes give one."""
+    def __init__(self, source: Source, *, code_pages: bool = True) -> None:
+        """`code_pages` says whether one may be guessed."""
         self._source = source
-        self.encoding = encoding_at_start(source) or assumed
+        self._may_guess = code_pages and source.options.encoding is None
+        self.encoding = source.options.encoding
         self._blocks = self._decode()
         self.pending = ""
         """What has been read and not yet taken."""
@@ -60,26 +62,32 @@ class Text:
     def _decode(self) -> Iterator[str]:
         data = self._source.read()
         at_start = True
-        # ASCII reads the same in every encoding that is still possible, so the choice waits for other bytes.
-        while self.encoding is None and data.isascii():
+        # ASCII reads the same in every encoding but UTF-16 and UTF-32, so the choice waits for other bytes.
+        while self.encoding is None and data.isascii() and not (at_start and b"\0" in data[:4]):
             if not data:
                 return
             yield data.decode("ascii")
             data, at_start = self._source.read(), False
 
-        is_guess = self.encoding is None
-        if self.encoding is None:
-            # The first other byte may be the last of its block.
-            data += self._source.read()
-            self.encoding = encoding_of_text(data, self._source.name)
+        data += self._source.read()  # The first other byte may be the last of its block.
+        self.encoding = detect_encoding(data, code_pages=self._may_guess) or self.encoding or "utf-8"
+        is_guess = self._may_guess and not self.encoding.startswith("utf-")
+        if is_guess and first_utf8_line(data, self.encoding):
+            # For chardet one bad byte rules out UTF-8. It should break its own record, and not garble all the others.
+            self.encoding, is_guess = "utf-8", False
+        if is_guess:
+            warn_of_guess(data, self.encoding, self._source.name)
 
         decoder = codecs.getincrementaldecoder(self.encoding)(_ERRORS)
         while data:
-            if is_guess and self.encoding != "utf-8":
-                refuse_utf8_lines(data, self.encoding, self._source.name)
-            block = decoder.decode(data)
+            try:
+                block = decoder.decode(data)
+            except UnicodeError as error:  # The codecs utf-16 and utf-32 insist on a byte order mark.
+                raise InputRefused(f"{self._source.name}: {error}. Correct input_options.encoding.") from None
             yield block.lstrip("\ufeff") if at_start else block
             data, at_start = self._source.read(), False
+            if is_guess:
+                refuse_utf8_lines(data, self.encoding, self._source.name)
         if cut_short := decoder.decode(b"", final=True):
             yield cut_short
 
