@@ -37,8 +37,20 @@ def test_a_legacy_encoding_is_read_with_a_warning_that_names_it(data, caplog, en
     assert "input_options.encoding" in caplog.text
 
 
+@pytest.mark.parametrize("text", ["£5", "it’s", "25°C", "½"])
+def test_a_lone_symbol_in_cp1252_is_read_right(data, caplog, text):
+    assert data.column(data.file("a.csv", one_row(text, "cp1252"))) == [text]
+    assert f"which gives: 1;{text}" in caplog.text
+
+
 @pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1252", "naïve"), ("mac-roman", "Très bon café"), ("cp850", "Größe passt nicht")]
+    ("encoding", "text"),
+    [
+        ("cp1252", "naïve"),
+        ("cp1254", "Teşekkür ederim, beğendim"),
+        ("mac-roman", "Très bon café"),
+        ("cp850", "Größe passt nicht"),
+    ],
 )
 def test_a_doubtful_guess_is_shown_and_the_option_overrules_it(data, caplog, encoding, text):
     path = data.file("a.csv", one_row(text, encoding))
@@ -110,7 +122,7 @@ def test_utf8_joined_to_a_legacy_file_is_not_garbled(data, encoding, legacy, utf
     assert f"mixes a legacy encoding with UTF-8, as in: 2,{utf8}" in data.refusal(far_apart)
 
 
-@pytest.mark.parametrize("text", ["Très bon café", "这个产品的质量很好", "Καλό", "Спасибо", "it’s"])
+@pytest.mark.parametrize("text", ["Très bon café", "很好", "这个产品的质量很好", "Καλό", "Спасибо", "it’s"])
 def test_utf8_with_an_early_bad_byte_is_not_taken_for_a_code_page(data, text):
     path = data.file("a.csv", b"id,text\n1,caf\xe9\n" + f"2,{text}\n".encode())
     assert "a.csv line 2: it has bytes that are not utf-8" in data.refusal(path)
