@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Without compiled bytecode, imports take twice as long. uv does not read pip's settings by itself.
 export UV_COMPILE_BYTECODE := 1
+unexport PYTHONDONTWRITEBYTECODE
 UV_INSTALL := $(BIN)/uv pip install --quiet --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS))
 
 .PHONY: demo ui install test test-services lint
@@ -16,7 +17,7 @@ ui: .venv/.demo
 install: .venv/.dev
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadgroup $(ARGS)
 
 test-services: .venv/.dev
 	scripts/install-service vllm mlserver seaweedfs chromium

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -12,6 +13,8 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPENAI
 HOME = tempfile.mkdtemp(prefix="rowmill-tests-")
 # Threads that spin while they wait make a model many times slower on a machine that also runs servers.
 os.environ.update(SETTINGS, PREFECT_HOME=HOME, OMP_WAIT_POLICY="PASSIVE")
+# Importing the libraries makes millions of objects, none of them garbage, and each collection walks them all.
+gc.set_threshold(50_000, 20, 20)
 
 import rowmill  # noqa: E402
 from rowmill import Job  # noqa: E402
@@ -19,6 +22,20 @@ from support import vllm  # noqa: E402
 from support.processes import prefect_server  # noqa: E402
 from support.rows import read_rows, reviews, write_rows  # noqa: E402
 from support.server import FakeServer  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow start go to one worker: one Prefect server serves them all, and a model loads once."""
+    for item in items:
+        if "prefect_api" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("prefect"))
+        elif item.path.parent.name == "models":
+            item.add_marker(pytest.mark.xdist_group("models"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays until the end.
 
 
 def pytest_unconfigure():

@@ -1,6 +1,7 @@
 import pytest
 from aiohttp import web
 
+from rowmill.cli.run import _run_directly
 from support.server import FakeServer
 
 
@@ -47,3 +48,10 @@ def model_server():
     fake = FakeModelServer()
     yield fake
     fake.close()
+
+
+@pytest.fixture
+def commands_without_prefect(request, monkeypatch):
+    """`infer` and `requests` have no --no-prefect. They stay flows only in the tests that ask for `prefect_api`."""
+    if "prefect_api" not in request.fixturenames:
+        monkeypatch.setattr("rowmill.cli.run._run_as_flow", _run_directly)

@@ -13,7 +13,7 @@ from support.pictures import picture
 from support.rows import read_rows, write_rows
 from support.server import FakeServer, error, prompt_of
 
-pytestmark = pytest.mark.usefixtures("prefect_api")
+pytestmark = pytest.mark.usefixtures("commands_without_prefect")
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_the_defaults_are_greedy_and_a_failed_row_is_not_completed(infer, server
     ]
 
 
-def test_columns_and_files_take_the_given_names(infer, server, tmp_path):
+def test_columns_and_files_take_the_given_names(prefect_api, infer, server, tmp_path):
     (tmp_path / "data.csv").write_text("question,output\nwhy,kept\n")
     names = "--input_file data.csv --input_column question --output_column reply --generation_complete_column done"
     infer(f"{names} --model_name_in_output_file --log_file run.log")

@@ -7,7 +7,7 @@ from support.commands import invoke
 from support.rows import read_rows, write_rows
 from support.server import error, prompt_of
 
-pytestmark = pytest.mark.usefixtures("prefect_api", "quick_retries")
+pytestmark = pytest.mark.usefixtures("commands_without_prefect", "quick_retries")
 
 VARIABLES = ("URL", "REQUESTS_PATH", "OUTPUT_PATH", "FLUSH_EVERY", "CONCURRENCY", "IGNORE_FIELDS", "TIMEOUT")
 
@@ -72,14 +72,14 @@ def test_a_hundred_are_in_flight_by_default_and_failures_do_not_block_the_file(s
     assert [list(record) for record in read_rows(tmp_path / "out.jsonl")] == [["request", "error"]] * 150
 
 
-def test_the_log_file_and_the_default_output(server, tmp_path):
+def test_the_log_file_and_the_default_output(prefect_api, server, tmp_path):
     source = write_rows(tmp_path / "in.jsonl", [{"prompt": "a"}])
     requests(url=server.url, requests_path=source, log_file=tmp_path / "log")
     assert len(read_rows(tmp_path / "in_output.jsonl")) == 1
     assert "Published 1 row" in (tmp_path / "log").read_text()
 
 
-def test_a_missing_input_is_named_and_debug_adds_the_traceback(server, tmp_path):
+def test_a_missing_input_is_named_and_debug_adds_the_traceback(prefect_api, server, tmp_path):
     result = invoke("requests", "--url", server.url, "--requests-path", tmp_path / "absent.jsonl", "--debug")
     assert result.exit_code == 3
     assert "absent.jsonl: there is no such file" in result.stderr
