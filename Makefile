@@ -21,7 +21,7 @@ test: .venv/.dev
 
 test-services: .venv/.dev
 	scripts/install-service vllm mlserver seaweedfs chromium
-	$(BIN)/pytest -m services --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m 'services or slow' --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ def flags(run):
     return ["--input", run.input, "--output", run.output, "--url", run.server.url, "--prompt", "{{ text }}"]
 
 
+@pytest.mark.slow
 def test_with_no_server_configured_it_uses_the_embedded_one_which_dies_with_it(run, server, tmp_path):
     # Nothing may be sent anywhere by default, so these are left to Rowmill; DO_NOT_TRACK stays as a net.
     unset = ["PREFECT_API_URL", "PREFECT_SERVER_ANALYTICS_ENABLED", "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY"]

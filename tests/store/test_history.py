@@ -70,12 +70,13 @@ def test_after_edits_shuffles_new_chunk_sizes_and_crashes_a_run_equals_a_clean_o
         assert rows_of(job) == rows_of(run.job(sampling=sampling, store=run.folder / f"clean-{step}"))
 
 
-def test_months_of_nightly_changes_leave_few_files_and_pay_for_each_row_once(run, server):
+@pytest.mark.parametrize("nights", [15, pytest.param(70, marks=pytest.mark.slow)])
+def test_nightly_changes_leave_few_files_and_pay_for_each_row_once(run, server, nights):
     """The files are compacted every seventh night. benchmarks/year.py goes on for a year."""
     chance = random.Random(0)
     rows = [{"text": f"row {number}"} for number in range(200)]
     most_files = 0
-    for night in range(70):
+    for night in range(nights):
         rows[chance.randrange(len(rows))] = {"text": f"edited on night {night}"}
         rows.append({"text": f"added on night {night}"})
         write_rows(run.input, rows)

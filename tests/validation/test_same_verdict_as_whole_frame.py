@@ -13,7 +13,7 @@ from great_expectations.expectations.row_conditions import Column
 from rowmill.validation import check_input
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-SEEDS = range(8)
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 8))]
 WORDS = ["a", "b", "ab", "", " ", "é\n", "A", "2024-01-05", '{"k": 1}']
 # Great Expectations 1.24 cannot tell whether text is increasing.
 ORDERED = "n" if gx.__version__.startswith("1.24.") else "word"
