@@ -23,11 +23,12 @@ from instant_server import MODEL, InstantServer, instant_server
 
 from rowmill import Job
 from rowmill.pipeline import stages
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.run import open_run
 from rowmill.store import Answer
 
 LABEL = re.compile(rb"row-\d+")
-STAGES = ("ingest", "plan", "merge", "publish")
+STAGES = ("ingest", "plan", "merge", "assemble", "publish")
 WORDS = "the quick brown fox jumps over a lazy dog and then runs far away into some dark green wood".split()  # noqa: SIM905
 
 
@@ -46,13 +47,13 @@ def write_input(path: Path, rows: int) -> Path:
 
 def fill_store(job: Job) -> None:
     with open_run(job, RunOptions()) as run:
-        plan = stages.plan(stages.ingest(run.input, [], None, run.scratch), run.step)
+        plan = stages.plan(stages.ingest(run.input, [], None, run.scratch), run.steps[0])
         for chunk in (plan.canary, *plan.chunks):
             answered = [
                 (request, Answer(b'["%b"]' % LABEL.search(request.body)[0], "stop", 50, 4))
                 for request in chunk.requests()
             ]
-            run.step.assignment.cache.add(answered, plan.wanted.max_tokens)
+            run.steps[0].assignment.cache.add(answered, plan.wanted.max_tokens)
 
 
 def measure(source: Path, rows: int, server: InstantServer, stored: bool, folder: Path) -> harness.Sample:

@@ -29,11 +29,14 @@ class _WithPlainBoxes:
             self._drop_nulls(field, handler)
 
     def _put_text_first(self, job: dict[str, Any], handler: GetJsonSchemaHandler) -> None:
-        """The UI opens a field's first tab, and draws no box at all for a mapping under a tab. Checks take text too."""
-        checks = handler.resolve_ref_schema(handler.resolve_ref_schema(job)["properties"]["checks"])
-        for side in ("input", "output"):
+        """The UI opens a field's first tab, and draws no box at all for a mapping under a tab. These take text too."""
+        fields = handler.resolve_ref_schema(job)["properties"]
+        checks = handler.resolve_ref_schema(fields["checks"])["properties"]
+        for field in (checks["input"], checks["output"], fields["steps"], fields["messages"]):
+            field.pop("type", None)
+            field.pop("items", None)
             # An item without a type gets a JSON editor.
-            checks["properties"][side]["anyOf"] = [{"type": "string"}, {"type": "array", "items": {}}]
+            field["anyOf"] = [{"type": "string"}, {"type": "array", "items": {}}]
 
 
 JobForm = Annotated[Job, _WithPlainBoxes()]

@@ -10,17 +10,23 @@ from rowmill.flows.form import JobForm
 from rowmill.flows.lifeline import lifeline
 from rowmill.flows.running import running
 from rowmill.job.job import Job
-from rowmill.pipeline.run import RunOptions
+from rowmill.pipeline.options import RunOptions
 from rowmill.report.summary import summary
+from rowmill.steps import ModelStep
 
 
 def _stages(job: Job, options: RunOptions, day: datetime.date | None) -> dict[str, Any]:
     with running(job, options, day) as run:
-        table = tasks.ingest(run.input, run.step.wanted_columns, run.limit, run.scratch)
-        table = tasks.check_input(table, run.input.name, run.step, run.checks, run.destination.settings)
-        plan = tasks.plan(table, run.step)
-        tasks.infer(plan, run.step)
-        output = tasks.merge(table, plan, run.step, run.destination)
+        table = tasks.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
+        table = tasks.check_input(table, run.input.name, run.steps, run.assembly, run.checks, run.destination)
+        for step in run.steps:
+            if isinstance(step, ModelStep):
+                plan = tasks.plan(table, step)
+                tasks.infer(plan, step)
+                table = tasks.merge(table, plan, step)
+            else:
+                table = tasks.transform(table, step)
+        output = tasks.assemble(table, run.assembly, run.destination)
         tasks.check_output(output, run.checks, run.destination, run.recorder)
         manifest = tasks.publish(output, run.destination, run.recorder)
         get_run_logger().info("%s", summary(manifest))

@@ -21,9 +21,11 @@ from rowmill._util.secrets import redact
 from rowmill.executors import Progress
 from rowmill.flows.verdicts import announce
 from rowmill.output.destination import Destination
-from rowmill.pipeline.events import Event, RunEnded
+from rowmill.pipeline.events import Event, RunEnded, StageFinished
+from rowmill.pipeline.recorder import Recorder
 from rowmill.pipeline.reporting import seconds_to_wait
-from rowmill.report.markdown import to_markdown
+from rowmill.report.markdown import steps_markdown, to_markdown
+from rowmill.report.steps import steps_shown
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +37,16 @@ _LOG_SECONDS = 30
 class RunPage:
     """Leaving it waits a little for what has not been sent."""
 
-    def __init__(self, context: FlowRunContext, destination: Destination) -> None:
+    def __init__(self, context: FlowRunContext, destination: Destination, recorder: Recorder) -> None:
         assert context.flow_run is not None and destination.targets is not None
         self._client, self._flow_run = get_client(sync_client=True), context.flow_run
         self._targets = destination.targets
         self._key = _key(destination)
         self._waiting: queue.SimpleQueue[tuple[str, Callable[[], object]] | None] = queue.SimpleQueue()
-        self._bar: UUID | None = None
+        self._bars: dict[str | None, UUID] = {}
+        self._steps_table: UUID | None = None
+        self._steps_drawn = 0
+        self._recorder = recorder
         self._next_progress = self._logged_at = 0.0
         self._thread = threading.Thread(target=copy_context().run, args=(self._work,), name="rowmill-page", daemon=True)
 
@@ -62,6 +67,11 @@ class RunPage:
     def show(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._show_progress(event)
+        elif isinstance(event, StageFinished) and len(self._recorder.manifest.steps) > self._steps_drawn:
+            steps = steps_shown(self._recorder.manifest.to_dict())
+            self._next_progress, self._logged_at, self._steps_drawn = 0.0, 0.0, len(self._recorder.manifest.steps)
+            if steps:
+                self._later("The table of steps", lambda: self._draw_steps(steps_markdown(steps)))
         elif isinstance(event, RunEnded):
             self._later("The run's event", lambda: announce(event, self._targets, self._key))
             self._later("The run's summary", lambda: self._add_summary(event))
@@ -74,9 +84,10 @@ class RunPage:
             return
         self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         if progress.finished or self._waiting.empty():
-            words = "Starting the engine" if progress.started is None else progress.describe()
+            starting = f"{progress.step}: starting the engine" if progress.step else "Starting the engine"
+            words = starting if progress.started is None else progress.describe()
             percent = round(100 * progress.done / progress.total, 1)
-            self._later("The progress bar", lambda: self._draw(percent, words))
+            self._later("The progress bar", lambda: self._draw(progress.step, percent, words))
         # The log is what the UI keeps up to date without a reload. Its lines thin out as the hours go by.
         elapsed = time.monotonic() - (progress.started or time.monotonic())
         if elapsed - self._logged_at >= max(_LOG_SECONDS, min(elapsed / 10, 600)):
@@ -95,12 +106,19 @@ class RunPage:
         )
         self._client.create_artifact(artifact)
 
-    def _draw(self, percent: float, words: str) -> None:
-        if self._bar is None:
+    def _draw(self, step: str | None, percent: float, words: str) -> None:
+        if step not in self._bars:
             bar = ArtifactCreate(type="progress", description=words, data=percent, flow_run_id=self._flow_run.id)
-            self._bar = self._client.create_artifact(bar).id
+            self._bars[step] = self._client.create_artifact(bar).id
         else:
-            self._client.update_artifact(self._bar, ArtifactUpdate(description=words, data=percent))
+            self._client.update_artifact(self._bars[step], ArtifactUpdate(description=words, data=percent))
+
+    def _draw_steps(self, table: str) -> None:
+        if self._steps_table is None:
+            artifact = ArtifactCreate(type="markdown", description="Steps", data=table, flow_run_id=self._flow_run.id)
+            self._steps_table = self._client.create_artifact(artifact).id
+        else:
+            self._client.update_artifact(self._steps_table, ArtifactUpdate(data=table))
 
     def _work(self) -> None:
         warned = set()

@@ -16,10 +16,12 @@ from rowmill.flows.logs import logging_to_prefect
 from rowmill.flows.run_page import RunPage
 from rowmill.job.dates import dated, has_date
 from rowmill.job.job import Job
+from rowmill.job.split import secret_blocks
 from rowmill.pipeline.events import listening
 from rowmill.pipeline.manifest import FlowRunInfo
+from rowmill.pipeline.options import RunOptions
 from rowmill.pipeline.reporting import reporting
-from rowmill.pipeline.run import Run, RunOptions, open_run, targets_of
+from rowmill.pipeline.run import Run, open_run, targets_of
 
 
 @contextmanager
@@ -34,7 +36,7 @@ def running(job: Job, options: RunOptions, day: date | None) -> Iterator[Run]:
         options = replace(options, when=when, run_id=str(flow_run.id))
         with (
             open_run(job, options, prefect_blocks=_load_secret_blocks(job)) as run,
-            RunPage(context, run.destination) as page,
+            RunPage(context, run.destination, run.recorder) as page,
             listening(page.show),
         ):
             # The name that it came with stays at the end: a person may have chosen it, and it tells runs apart.
@@ -59,7 +61,5 @@ def _name(job: Job, options: RunOptions) -> str:
 
 
 def _load_secret_blocks(job: Job) -> dict[str, str]:
-    names = secrets.references({"storage": job.storage_options, "engine": job.engine_options}, "block")
-    if job.api_key_block:
-        names.add(job.api_key_block)
+    names = secret_blocks(job)
     return load_blocks(names) if names else {}

@@ -17,8 +17,9 @@ from rowmill.job.split import input_settings
 from rowmill.output.targets import has_default_output
 from rowmill.pipeline import events
 from rowmill.pipeline.direct import run_stages
+from rowmill.pipeline.options import RunOptions
 from rowmill.pipeline.preview import preview
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.run import open_run
 from rowmill.report.notebook import NotebookProgress, in_notebook, result_html, silence_widget_warning
 from rowmill.report.preview import Preview
 from rowmill.report.summary import summary
@@ -38,6 +39,8 @@ _STAGES_SHOWN = {
     "check_input": "Checking the input",
     "plan": "Planning",
     "merge": "Merging the answers",
+    "transform": "Working",
+    "assemble": "Putting the output together",
     "check_output": "Checking the output",
 }
 
@@ -109,7 +112,7 @@ def run(
         progress: Show a progress bar.
         **fields: Any of a job's fields, which override `job`. `input` may be a path, a pandas or Polars frame, an
             Arrow table or stream, a Hugging Face dataset or a list of dicts. `output_schema` may be a pydantic class,
-            and `prompt` and `formatter` may be functions.
+            and `prompt`, `model` and `formatter` may be functions, in `steps` too.
 
     Raises:
         BadJob, InputRefused, OutputRejected, or their base, RowmillError.
@@ -189,7 +192,7 @@ def _showing_progress(wanted: bool) -> Iterator[None]:
             if isinstance(event, Progress):
                 bar.show(event)
             elif isinstance(event, events.StageStarted) and event.name in _STAGES_SHOWN:
-                bar.say(_STAGES_SHOWN[event.name])
+                bar.say((f"{event.step}: " if event.step else "") + _STAGES_SHOWN[event.name])
 
         try:
             with events.listening(show):

@@ -22,6 +22,11 @@ class Failure(NamedTuple):
     def __str__(self) -> str:
         return f"{self.kind}: {self.detail}"
 
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether it is UNANSWERED, under any step's name."""
+        return self.detail == UNANSWERED.detail
+
     def to_json(self) -> str:
         """For scratch files."""
         return jsontext.dumps(list(self)).decode(errors="replace")
@@ -35,6 +40,10 @@ INVALID_INPUT = "invalid input"
 TOO_LONG = "too long"
 EMPTY = Failure("empty", "the row has nothing to ask")
 """Such a row has no answer, but does not count as failed."""
+SKIPPED = Failure("skipped", "the step's condition does not hold")
+"""Nor does this one."""
+UNANSWERED = Failure("unanswered", "the store has no answer to it yet")
+"""For a run that only looks at the store."""
 
 CUT_OFF_REASONS = frozenset({"length", "max_tokens", "model_length"})
 """The finish reasons of a text that reached its limit."""
@@ -72,6 +81,7 @@ class Request(NamedTuple):
     - generate: `{"messages": [...]}`, or `{"prompt": text or token ids}`
     - classify and embed: `{"text": text}`
     - predict: the Open Inference Protocol's request for this one row
+    - predict on the python engine: the row's values, by column
     - raw: the user's body
 
     Engines take the first two through `prompt`.

@@ -1,7 +1,7 @@
 """Inference: one cached task for each chunk, all on one event loop and one executor."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, cast
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -19,13 +19,22 @@ def _cache_key(context: TaskRunContext, parameters: dict[str, Any]) -> str:
     return f"rowmill-chunk-{parameters['chunk'].digest}"
 
 
-@task(name="probe", task_run_name="probe", cache_policy=NO_CACHE, persist_result=False)
+def _run_name(parameters: dict[str, Any]) -> str:
+    step, name = parameters["executor"].progress.step, parameters["chunk"].name.replace("canary", "probe")
+    return f"{step}: {name}" if step else name
+
+
+@task(name="probe", task_run_name=cast(Any, _run_name), cache_policy=NO_CACHE, persist_result=False)
 async def send_canary(executor: Executor, chunk: Chunk) -> None:
     await executor.send_canary(chunk)
 
 
 @task(
-    name="infer", task_run_name="{chunk.name}", cache_key_fn=_cache_key, persist_result=True, result_serializer="json"
+    name="infer",
+    task_run_name=cast(Any, _run_name),
+    cache_key_fn=_cache_key,
+    persist_result=True,
+    result_serializer="json",
 )
 async def infer_chunk(executor: Executor, chunk: Chunk) -> str:
     await executor.ask(chunk)

@@ -21,10 +21,16 @@ def check_budget(settings: CheckSettings, output: Table) -> CheckResult:
                 if len(first) < FIRST_ROWS:
                     row = partition.ids[index]
                     first.append(FailingRow(row, output.place(row), shortened(str(failure), _ERROR_CHARACTERS)))
-    fraction = settings.checks.max_failed_fraction
+    fraction, failed_share = settings.checks.max_failed_fraction, output.failed_share()
     # In floating point 0.29 * 100 is less than 29.
-    passed = failed <= Fraction(str(fraction)) * output.rows or failed / output.rows == fraction
+    passed = failed_share <= Fraction(str(fraction)) or float(failed_share) == fraction
     detail = f"{share(failed, output.rows, 'row')} failed; at most {100 * fraction:g}% may."
+    is_of_the_output = failed_share == Fraction(failed, output.rows or 1)
+    if not is_of_the_output:  # Steps have dropped rows, or made parts of them.
+        detail = (
+            f"{float(100 * failed_share):.3g}% of the rows failed on their way through the steps, and "
+            f"{failed:,} of the output's {output.rows:,} show it; at most {100 * fraction:g}% may."
+        )
     result = CheckResult(
         name="max_failed_fraction",
         column=None,
@@ -36,6 +42,6 @@ def check_budget(settings: CheckSettings, output: Table) -> CheckResult:
     )
     if not settings.is_sample:
         return result
-    if failed and not answered and fraction < 1:
+    if (failed_share == 1 or (failed and not answered and is_of_the_output)) and fraction < 1:
         return replace(result, passed=False, detail=f"No row of the sample has an answer: {detail}")
     return result.not_judged()

@@ -142,7 +142,7 @@ def _empty_is_null(settings: CheckSettings, check: Check, pieces: Pieces, fields
     if not pieces.is_csv or check.name not in _COUNT_NULLS:
         return False
     field = fields[check.columns[0]]
-    return column_types.is_text(field.type) and field.column != settings.output_column
+    return column_types.is_text(field.type) and field.column not in (settings.output_column, *settings.step_columns)
 
 
 def _result(check: Check, column: str | None, finding: Finding, table: Table) -> CheckResult:

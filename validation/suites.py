@@ -10,8 +10,8 @@ import yaml
 from rowmill._util.files import Location
 from rowmill._util.secrets import redact
 from rowmill.errors import BadJob, StorageError, did_you_mean
-from rowmill.job.job_file import parse_yaml
 from rowmill.job.settings import CheckSettings
+from rowmill.job.written_out import parse_yaml
 from rowmill.validation.expectation import Check
 from rowmill.validation.ready import READY
 

@@ -74,6 +74,8 @@ def remedy(settings: CheckSettings, fields: Mapping[str, Field], types: Mapping[
 def _declare(settings: CheckSettings, field: Field, kind: str) -> str:
     if field.column == settings.output_column:
         return "Give the answer a type with output_schema"
+    if field.column in settings.step_columns:
+        return "Give it a type in its step, with output_schema or a cast"
     if field.steps:
         return "Change its type in the input"
     return f"Declare its type, as in input_schema: {{{field}: {kind}}}"

@@ -57,6 +57,11 @@ def dumps(value: Any) -> bytes:
         raise TypeError("it is nested too deeply, or holds itself") from None
 
 
+def dumps_for_loads(value: Any) -> bytes:
+    """For what `loads` gave, and is to give again: NaN stays a number, which no other reader may take."""
+    return json.dumps(value).encode()
+
+
 def spell(value: Any) -> Any:
     """What stands in JSON for a value of a type that JSON lacks."""
     if isinstance(value, dt.date | dt.time):

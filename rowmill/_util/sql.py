@@ -30,6 +30,17 @@ def connect(scratch: Path) -> duckdb.DuckDBPyConnection:
     return database
 
 
+def connect_without_files(scratch: Path, but: Path | None = None) -> duckdb.DuckDBPyConnection:
+    """For SQL that users wrote. With one thread, rows keep their order, and sums of floats their last digits."""
+    database = connect(scratch)
+    database.execute("SET allowed_paths = ?", [[str(but), literal_path(but)] if but else []])
+    database.execute(
+        "SET threads = 1; SET preserve_insertion_order = true; SET python_enable_replacements = false;"
+        "SET enable_external_access = false"
+    )
+    return database
+
+
 def literal_path(path: Path) -> str:
     """DuckDB reads every path as a glob."""
     return glob.escape(str(path))

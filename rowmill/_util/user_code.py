@@ -1,11 +1,13 @@
 """The functions that users hand in."""
 
+import importlib.util
 import inspect
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rowmill.errors import BadJob
@@ -38,14 +40,35 @@ def describe_error(error: BaseException) -> str:
     return f"raised {type(error).__name__}: {error} ({Path(own.filename).name} line {own.lineno})"
 
 
-@contextmanager
-def importing_from(folder: Path) -> Iterator[None]:
-    """Within the block, the folder's modules can be imported. Two jobs' folders may each have a `helper.py`."""
+def module_file(module: str) -> Path:
+    """Where the module of a `module:function` would be, if it is a file that the job names and is not installed."""
+    return Path(module if module.endswith(".py") else f"{module.replace('.', '/')}.py").absolute()
+
+
+def run_module(path: Path, name: str) -> ModuleType:
+    """Imports the file anew, under this name. Raises whatever its code raises."""
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with importing_from(path.parent):
+        # From its source: cached bytecode misses an edit of the same length within the same second.
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def forget_imports(but_from: Path | None = None) -> None:
+    """Drops the modules that were found only through `importing_from`, so that they are read again."""
     for name, origin in list(_imported_from.items()):
-        if origin != folder:
+        if origin != but_from:
             del _imported_from[name]
             for stale in [module for module in list(sys.modules) if module.partition(".")[0] == name]:
                 del sys.modules[stale]
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Within the block, the folder's modules can be imported. Two jobs' folders may each have a `helper.py`."""
+    forget_imports(but_from=folder)
     is_on_path = folder in [Path(entry).absolute() for entry in sys.path]
     before = set(sys.modules)
     sys.path.append(str(folder))

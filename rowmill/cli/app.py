@@ -23,6 +23,7 @@ log = logging.getLogger("rowmill.cli.traceback")
 _COMMANDS = {
     "run": ("run:run", "Run a job, or go on with it, and publish its output."),
     "check": ("check:check", "Check a job and its input, and say what a run would ask."),
+    "export": ("export:export", "Write the answers so far, and ask nothing."),
     "serve": ("serve:serve", "Run a job file on a schedule, and from the Prefect UI."),
     "store": ("store:store", "Show and bound a store of answers."),
     "tune": ("tune:tune", "Find the largest batch that fits, and the fastest."),

@@ -17,7 +17,7 @@ def check(job: Job, limit: int | None, show: int, log_file: str | None, debug: b
     Needs no model, and writes nothing. Exit codes: 0 ready, 2 bad job, 3 input refused.
     """
     Console(log_file, debug)
+    from rowmill.pipeline.options import RunOptions
     from rowmill.pipeline.preview import preview
-    from rowmill.pipeline.run import RunOptions
 
     click.echo(preview(job, RunOptions(limit), show))

@@ -13,9 +13,10 @@ from rowmill._util.secrets import hide
 from rowmill.errors import BadJob, did_you_mean
 from rowmill.job.arguments import paths_ending_in
 from rowmill.job.job import Job
-from rowmill.job.job_file import load_job, parse_yaml
+from rowmill.job.job_file import load_job
 from rowmill.job.section import Section
 from rowmill.job.split import credentials
+from rowmill.job.written_out import parse_yaml
 
 
 class JobCommand(click.Command):
@@ -113,11 +114,12 @@ def _value(path: str, text: str, kinds: set[Any]) -> Any:
         try:  # Strict JSON, so that a stop text such as [END] stays text.
             value = json.loads(text)
         except ValueError:
-            return _yaml(path, text) if path.startswith("checks.") and text.startswith(("[", "{")) else text
+            takes_mappings = path.startswith("checks.") or path in ("steps", "messages")
+            return _yaml(path, text) if takes_mappings and text.startswith(("[", "{")) else text
         return value if isinstance(value, list | dict) else text
     if kinds & {dict, Section}:
         return _yaml(path, text)
-    if kinds:
+    if kinds or path.startswith("metrics."):
         return text
     try:
         return json.loads(text)

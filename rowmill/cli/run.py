@@ -45,7 +45,8 @@ def run_job(job: Job, console: Console, *, no_prefect: bool = False, **options: 
 def _run_directly(job: Job, console: Console, options: dict[str, Any]) -> dict[str, Any]:
     from rowmill.pipeline.direct import run_stages
     from rowmill.pipeline.events import listening, on_progress
-    from rowmill.pipeline.run import RunOptions, open_run
+    from rowmill.pipeline.options import RunOptions
+    from rowmill.pipeline.run import open_run
     from rowmill.report.summary import summary
 
     with listening(on_progress(console.progress.show)), open_run(job, RunOptions(**options)) as opened:

@@ -15,6 +15,7 @@ from rowmill.data.partition import Partition, Status
 from rowmill.data.schema import JSON
 from rowmill.data.table import Table
 from rowmill.data.table_writer import from_records
+from rowmill.data.taken import TakenTable, Taker, ancestor_ids, first_rows
 
 __all__ = [
     "JSON",
@@ -23,8 +24,12 @@ __all__ = [
     "Partition",
     "Status",
     "Table",
+    "TakenTable",
+    "Taker",
+    "ancestor_ids",
     "check_in_memory_kind",
     "export",
+    "first_rows",
     "from_records",
     "ingest",
     "input_folder",

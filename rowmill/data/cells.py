@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from rowmill._util import jsontext
 from rowmill.data.schema import JSON, in_microseconds, is_list, leaves, with_leaves
@@ -43,6 +45,14 @@ def conform(cells: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.A
     if kind == JSON or (kind.num_fields and in_microseconds(cells.type) != kind):
         return to_arrow(to_python(cells), kind)
     return cells.cast(kind)
+
+
+def take(cells: pa.ChunkedArray, positions: NDArray[np.int64]) -> pa.ChunkedArray:
+    try:
+        return cells.take(positions)
+    except pa.ArrowNotImplementedError:  # As for string views.
+        rows = [chunk for position in positions.tolist() for chunk in cells.slice(position, 1).chunks]
+        return pa.chunked_array([pa.concat_arrays(rows)] if rows else [], cells.type)
 
 
 def _one_by_one(cell: pa.ChunkedArray) -> Any:

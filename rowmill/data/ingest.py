@@ -12,7 +12,7 @@ import pyarrow as pa
 from rowmill.data.declared import check_type_names, declare
 from rowmill.data.input_files import extension, file_name, input_files, input_folder, missing
 from rowmill.data.memory.reader import read_in_memory
-from rowmill.data.names import match_column
+from rowmill.data.names import loose, match_column
 from rowmill.data.readers import reader_for
 from rowmill.data.readers.base import MOST_COLUMNS, JsonRows, RowGroup, excerpt
 from rowmill.data.readers.source import Source
@@ -51,7 +51,7 @@ def _from_memory(value: object, settings: InputSettings, folder: Path, limit: in
             _refuse_too_wide(writer.columns, settings.name)
         if not writer.rows:
             remedy = "Check that it is the right input. A stream or a generator can be read only once."
-            raise InputRefused(f"{settings.name}: there are no rows. {remedy}")
+            _allow_no_rows(writer, settings, columns, f"{settings.name}: there are no rows. {remedy}")
         writer.end_file(settings.name, "row")
         return replace(writer.finish(), files=0)
 
@@ -60,6 +60,7 @@ def _from_files(settings: InputSettings, folder: Path, limit: int | None, column
     files = input_files(settings)
     root = input_folder(settings)
     digests: list[str] = []
+    header: pa.Schema | None = None
     with TableWriter(folder) as writer:
         for file in files:
             source = Source(file, root, settings, columns, writer.folder, sampling=limit is not None)
@@ -70,12 +71,25 @@ def _from_files(settings: InputSettings, folder: Path, limit: int | None, column
                 raise missing(file) from None
             writer.end_file(_short_name(source), source.unit, source.delimiter)
             digests.append(source.digest)
+            header = header or source.schema
             if writer.rows == limit:
                 break
         if not writer.rows:
             where = files[0] if len(files) == 1 else root
-            raise InputRefused(f"{where}: there are no rows. Check that it is the right input, and was saved whole.")
+            if header:
+                writer.columns.see_table(header.empty_table())
+            remedy = "Check that it is the right input, and was saved whole."
+            _allow_no_rows(writer, settings, [] if header else columns, f"{where}: there are no rows. {remedy}")
         return writer.finish(_combined(digests) if limit is None else None)
+
+
+def _allow_no_rows(writer: TableWriter, settings: InputSettings, columns: list[str], refusal: str) -> None:
+    """An input that does not say which columns it has is taken to have these, of no type."""
+    if not settings.allow_empty:
+        raise InputRefused(f"{refusal} To publish an empty output instead, set allow_empty to true.")
+    if columns:
+        names = {loose(name): name for name in reversed(columns)}
+        writer.columns.see_table(pa.table({name: pa.nulls(0) for name in reversed(names.values())}))
 
 
 def _add_file(source: Source, writer: TableWriter, limit: int | None, columns: list[str], *, mark: bool) -> None:

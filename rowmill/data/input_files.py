@@ -69,10 +69,11 @@ def input_files(settings: InputSettings) -> list[Location]:
     if pattern is None:
         return [root]
     files = [file for file, parts in _walk(root, (), pattern, {_real(root)}) if _matches(list(parts), pattern)]
+    is_empty = not files
     if not settings.options.format:
         named = {file for file in files if _is_named_by(pattern, file.name)}
         files = [*named, *_data_files([file for file in files if file not in named])]
-    if not files:
+    if not files and not (settings.allow_empty and is_empty and _kind(root) == "directory"):
         shown = "/".join([str(root), *pattern]).removesuffix("/**")
         raise InputRefused(f"{shown}: there are no files to read. Check the path, or set input_options.format.")
     return sorted(files, key=_natural)

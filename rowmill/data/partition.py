@@ -5,11 +5,14 @@ from functools import cached_property
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from rowmill._util import jsontext
-from rowmill.data.cells import conform, to_arrow, to_python
+from rowmill.data.cells import conform, take, to_arrow, to_python
+from rowmill.data.sizes import row_bytes
 from rowmill.types import EMPTY, Failure
 
 
@@ -65,6 +68,26 @@ class Partition:
             written=b"\n".join(self._lines[low:high]) if self.written else None,
             parents=self.parents[low:high] if self.parents else None,
         )
+
+    def take(self, positions: NDArray[np.int64], start: int) -> "Partition":
+        """The values of the rows at these indexes, as rows with ids from `start`."""
+        cells = {name: take(column, positions) for name, column in self.cells.items()}
+        written = b"\n".join(map(self._lines.__getitem__, positions.tolist())) if self.written else None
+        return replace(self, start=start, rows=len(positions), failures={}, cells=cells, written=written, parents=None)
+
+    def narrowed(self) -> "Partition":
+        """The same, where rows that came as JSON have only the asked columns."""
+        if self.written is None:
+            return self
+        names = [name for name in self.schema.names if name not in self.cells]
+        records = ({name: record[name] for name in names if name in record} for record in self._parsed)
+        return replace(self, written=b"\n".join(map(jsontext.dumps_for_loads, records)))
+
+    def row_bytes(self) -> NDArray[np.int64]:
+        sizes = np.array(list(map(len, self._lines)), np.int64) if self.written else np.zeros(self.rows, np.int64)
+        for column in self.cells.values():
+            sizes += row_bytes(column)
+        return sizes
 
     def records(self) -> list[dict[str, Any]]:
         """Python values of the asked columns. A key is missing where its JSON row or its file lacks it."""

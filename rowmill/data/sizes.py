@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rowmill.data.arrays import is_any_list, is_view, leaf_arrays
+from rowmill.data.schema import is_list
 
 BATCH_ROWS = 8192
 BATCH_BYTES = 8 * 2**20
@@ -34,6 +36,24 @@ def spans(row_bytes: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
 def decoded_bytes(rows: pa.Table) -> int:
     """With each row's values written out."""
     return sum(_bytes(cells, decoded=True) for cells in _chunks(rows))
+
+
+def row_bytes(cells: pa.ChunkedArray | pa.Array) -> NDArray[np.int64]:
+    """Each row's share of that. For a rare type, such as a map, it is their average."""
+    kind, nothing = cells.type, np.zeros(len(cells), np.int64)
+    if not len(cells):
+        return nothing
+    if isinstance(cells, pa.ChunkedArray):
+        return np.concatenate([row_bytes(chunk) for chunk in cells.chunks])
+    if isinstance(kind, pa.BaseExtensionType):
+        return row_bytes(cells.storage)
+    if pa.types.is_struct(kind):
+        return sum((row_bytes(cells.field(index)) for index in range(kind.num_fields)), nothing)
+    if is_list(kind):
+        before_item = np.concatenate([[0], np.cumsum(row_bytes(cells.flatten()))])
+        return np.diff(before_item[np.cumsum(pc.list_value_length(cells).fill_null(0).to_numpy())], prepend=0)
+    each = lengths(cells)
+    return nothing + _bytes(cells, decoded=True) // len(cells) if each is None else each
 
 
 class Load:

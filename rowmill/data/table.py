@@ -1,26 +1,26 @@
 """What steps take and give: partitions of rows in local files that never change, and a small reference to them.
 
 A row has an id, which is its number from 0, and a status. In a table made from another, it also has a parent.
+A failure is either the whole row's, or only that of the columns that one step was to fill.
 """
 
 import heapq
 import uuid
 from array import array
-from bisect import bisect_left, bisect_right
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import pairwise
+from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import orjson
 import pyarrow as pa
 
 from rowmill._util import jsontext
 from rowmill.data.partition import Partition
-from rowmill.types import Failure
+from rowmill.types import EMPTY, Failure
 
 # The files of a table's folder.
 DATA = "data"  # Each partition's bytes: a part of an Arrow stream, or JSON lines.
@@ -55,6 +55,15 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class FailedValues:
+    """The rows in which these columns have no value because a step failed."""
+
+    columns: tuple[str, ...]
+    marks: str
+    """A file like those of `Table.marks`."""
+
+
+@dataclass(frozen=True)
 class Table:
     """Plain values only, so that it can pass between tasks."""
 
@@ -70,22 +79,30 @@ class Table:
     """Files of [row id, kind, detail, status], in order of id, for the rows that failed or are empty."""
     parent: "Table | None" = None
     """The table that its rows were made from. None for an input."""
-    cuts: tuple[int, ...] = ()
-    """The ids at which stored partitions are cut again, because added columns made them too large."""
+    failed_values: tuple[FailedValues, ...] = ()
+    """They count toward a row's status only through `needing` and `with_all_failures`."""
+    selected: tuple[str, ...] | None = None
+    """Its only columns, if it has been narrowed to some."""
+    least_failed_share: Fraction = Fraction(0)
+    """The share that had failed of the parts which were collected into these rows."""
 
     @property
     def schema(self) -> pa.Schema:
-        schema = pa.ipc.read_schema(pa.py_buffer(Path(self.folder, SCHEMA).read_bytes()))
+        schema = self._stored_schema()
         for path in self._layers:
             with pa.OSFile(path) as file:
                 for field in pa.ipc.open_file(file).schema:
                     index = schema.get_field_index(field.name)
                     schema = schema.append(field) if index < 0 else schema.set(index, field).remove_metadata()
-        return schema
+        return schema if self.selected is None else pa.schema([schema.field(name) for name in self.selected])
+
+    def _stored_schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(Path(self.folder, SCHEMA).read_bytes()))
 
     def partitions(self, columns: Sequence[str] | None = None) -> Iterator[Partition]:
-        """The rows in order, cut at the same places on every call. Raises KeyError for an unknown column."""
-        return self._partitions(columns, Origin(0, self.rows, "", "", None, 0, (0, 0)))
+        """The rows in order, cut more finely where the columns are large. Raises KeyError for an unknown column."""
+        everything = Origin(0, self.rows, "", "", None, 0, (0, 0))
+        return self._partitions(self.selected if columns is None else columns, everything)
 
     def partitions_of(self, origin: Origin, columns: Sequence[str]) -> Iterator[Partition]:
         """The partitions of one input file."""
@@ -106,10 +123,10 @@ class Table:
                 _Layer(file, origin.partition, origin.start) if path == self.declared else _Layer(file, 0, 0)
                 for path, file in files.items()
             ]
-            marks = heapq.merge(*map(_json_lines, self.marks), key=lambda mark: mark[0])
+            marks = heapq.merge(*map(json_lines, self.marks), key=lambda mark: mark[0])
             mark = next((mark for mark in marks if mark[0] >= origin.start), None)
-            stored = self._stored(origin, schema, read=columns is None or not layered.issuperset(asked))
-            for piece in self._cut(stack.enter_context(closing(stored))):
+            stored = self._stored(origin, None if columns is None else [name for name in asked if name not in layered])
+            for piece in _within_batches(stack.enter_context(closing(stored)), layers):
                 start, rows = piece.start, piece.rows
                 by_name = dict(piece.cells)
                 for layer in layers:
@@ -119,15 +136,16 @@ class Table:
                     failures.setdefault(mark[0] - start, Failure(*mark[1:]))
                     mark = next(marks, None)
                 cells = {name: by_name[name] for name in asked if name in by_name}
-                extra = tuple(name for name in asked if name in added)
+                extra = tuple(name for name in asked if name in added or name in piece.added)
                 parents = self._lines(start, rows) if self.parent else None
                 yield Partition(start, rows, schema, failures, cells, piece.written, extra, columns is None, parents)
 
-    def _stored(self, origin: Origin, schema: pa.Schema, *, read: bool) -> Generator[Partition, None, None]:
-        """The partitions as they were written, or without `read` only their ids."""
+    def _stored(self, origin: Origin, columns: list[str] | None) -> Generator[Partition, None, None]:
+        """The partitions as they were written, with at least these columns. None stands for all."""
         start, offset = origin.start, origin.offsets[1]
+        read, schema = columns != [], pa.schema([])
         with pa.OSFile(str(Path(self.folder, DATA))) as data:
-            for rows, size, stored in _json_lines(Path(self.folder, INDEX), origin.offsets[0]):
+            for rows, size, stored in json_lines(Path(self.folder, INDEX), origin.offsets[0]):
                 if start == origin.start + origin.rows:
                     return
                 cells, written = {}, None
@@ -143,18 +161,8 @@ class Table:
                 yield Partition(start, rows, schema, {}, cells, written)
                 start, offset = start + rows, offset + size
 
-    def _cut(self, partitions: Iterable[Partition]) -> Iterator[Partition]:
-        for partition in partitions:
-            start, rows = partition.start, len(partition)
-            inside = self.cuts[bisect_right(self.cuts, start) : bisect_left(self.cuts, start + rows)]
-            if not inside:
-                yield partition
-                continue
-            for low, high in pairwise([start, *inside, start + rows]):
-                yield partition.slice(low - start, high - start)
-
     def origins(self) -> Iterator[Origin]:
-        return (Origin(**origin) for origin in _json_lines(Path(self.folder, ORIGINS)))
+        return (Origin(**origin) for origin in json_lines(Path(self.folder, ORIGINS)))
 
     def place(self, row: int, origin: Origin | None = None) -> str:
         """Where the row with this id came from, as in `reviews.csv line 7`."""
@@ -169,19 +177,43 @@ class Table:
             lines.seek(8 * start)
             return array("q", lines.read(8 * rows))
 
-    def extended(self, path: Path, cuts: Iterable[int] = ()) -> "Table":
-        """The same rows, with the columns of an Arrow IPC file that has one record batch for each partition.
+    def extended(self, path: Path) -> Self:
+        """The same rows, with the columns of an Arrow IPC file, each of whose record batches fits in memory."""
+        return replace(self, extensions=(*self.extensions, str(path)))
 
-        Where the columns are too large for that, the file has a further batch from each of the ids in `cuts`.
+    def marked(self, failures: Iterable[tuple[int, Failure]], columns: Sequence[str] | None = None) -> Self:
+        """The same rows with more failures, given in order of id: of these columns, or else of the whole row.
+
+        A row keeps its first.
         """
-        return replace(self, extensions=(*self.extensions, str(path)), cuts=tuple(sorted({*self.cuts, *cuts})))
+        path = write_marks(self.folder, ([int(row), *failure] for row, failure in failures))
+        if columns is None:
+            return replace(self, marks=(*self.marks, path))
+        return replace(self, failed_values=(*self.failed_values, FailedValues(tuple(columns), path)))
 
-    def marked(self, failures: Iterable[tuple[int, Failure]]) -> "Table":
-        """The same rows with more failures, given in order of id. A row keeps its first."""
-        path = Path(self.folder, f"marks-{uuid.uuid4().hex}.jsonl")
-        with path.open("wb") as file:
-            file.writelines(jsontext.dumps([int(row), *failure]) + b"\n" for row, failure in failures)
-        return replace(self, marks=(*self.marks, str(path)))
+    def needing(self, columns: Collection[str] | None) -> Self:
+        """The same rows, where those that lack one of these values, or any, count as failed."""
+        needed = [one.marks for one in self.failed_values if columns is None or set(one.columns) & set(columns)]
+        return replace(self, marks=(*self.marks, *needed))
+
+    def with_all_failures(self) -> Self:
+        """The same rows, where any failure is the whole row's, and counts before the row's being empty."""
+        return replace(self, marks=(*(one.marks for one in self.failed_values), *self.marks), failed_values=())
+
+    def failures(self) -> Iterator[tuple[int, Failure]]:
+        """Each row in which anything has failed, with its first failure."""
+        last = None
+        for row, *fields in heapq.merge(*map(json_lines, self.with_all_failures().marks), key=lambda mark: mark[0]):
+            if row != last and (failure := Failure(*fields)) != EMPTY:
+                last = row
+                yield row, failure
+
+    def failed_share(self) -> Fraction:
+        """What the failure budget judges. No step that drops or repeats rows changes it."""
+        return max(self.least_failed_share, self._share_of(sum(1 for _ in self.failures())))
+
+    def _share_of(self, failed: int) -> Fraction:
+        return Fraction(failed, self.rows or 1)
 
     @property
     def _layers(self) -> list[str]:
@@ -189,20 +221,41 @@ class Table:
 
 
 class _Layer:
-    """Goes through a file of columns, none of whose batches ends within a partition."""
+    """Goes through a file of columns, one batch at a time."""
 
     def __init__(self, file: pa.RecordBatchFileReader, batch: int, start: int) -> None:
         """Begins at the batch of this number, whose first row has the id `start`."""
         self._batches = map(file.get_batch, range(batch, file.num_record_batches))
         self._start = self._end = start
 
-    def columns(self, start: int, rows: int) -> dict[str, pa.ChunkedArray]:
-        while self._end <= start:
+    def advance(self, row: int) -> int:
+        """Goes on to the batch that has this row, and returns the id after its last."""
+        while self._end <= row:
             self._table = pa.table(next(self._batches))
             self._start, self._end = self._end, self._end + len(self._table)
-        assert start + rows <= self._end, "added columns are out of step with the rows"
+        return self._end
+
+    def columns(self, start: int, rows: int) -> dict[str, pa.ChunkedArray]:
         table = self._table.slice(start - self._start, rows)
         return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def _within_batches(partitions: Iterable[Partition], layers: list[_Layer]) -> Iterator[Partition]:
+    """Cuts partitions wherever a layer's batch ends."""
+    for partition in partitions:
+        low, end = partition.start, partition.start + len(partition)
+        while low < end:
+            high = min([end, *(layer.advance(low) for layer in layers)])
+            is_whole = high - low == len(partition)
+            yield partition if is_whole else partition.slice(low - partition.start, high - partition.start)
+            low = high
+
+
+def write_marks(folder: str, marks: Iterable[list[Any]]) -> str:
+    path = Path(folder, f"marks-{uuid.uuid4().hex}.jsonl")
+    with path.open("wb") as file:
+        file.writelines(jsontext.dumps(mark) + b"\n" for mark in marks)
+    return str(path)
 
 
 def _next_rows(stream: pa.RecordBatchReader, rows: int) -> pa.Table:
@@ -213,7 +266,7 @@ def _next_rows(stream: pa.RecordBatchReader, rows: int) -> pa.Table:
     return pa.Table.from_batches(batches)
 
 
-def _json_lines(path: str | Path, offset: int = 0) -> Iterator[Any]:
+def json_lines(path: str | Path, offset: int = 0) -> Iterator[Any]:
     with open(path, "rb") as file:
         file.seek(offset)
         for line in file:

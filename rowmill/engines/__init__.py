@@ -15,6 +15,7 @@ ENGINES = {
     "transformers": "rowmill.engines.transformers.engine:TransformersEngine",
     "openai": "rowmill.engines.openai.engine:OpenAIEngine",
     "kserve": "rowmill.engines.kserve.engine:KServeEngine",
+    "python": "rowmill.engines.python.engine:PythonEngine",
 }
 
 

@@ -17,7 +17,7 @@ class Engine(ABC):
 
     modes: ClassVar[tuple[str, ...]]
     loads_weights: ClassVar[bool] = False
-    """Whether `model` is a hub name or a folder, and not a server's name for something."""
+    """Whether it runs the model itself, instead of speaking to a server."""
     harmless_options: ClassVar[frozenset[str]] = frozenset()
     """The engine options that cannot change an answer. All others are part of the key."""
     packages: ClassVar[tuple[str, ...]] = ()
@@ -31,6 +31,16 @@ class Engine(ABC):
     def __init__(self, settings: EngineSettings, model: Model) -> None:
         self.settings = settings
         self.model = model
+
+    @classmethod
+    def pin(cls, settings: EngineSettings) -> Model | None:
+        """For an engine whose model is neither a server's, nor on the hub, nor a folder. Raises BadJob."""
+        return None
+
+    @classmethod
+    def after_run(cls, settings: EngineSettings, model: Model) -> None:
+        """Called when the run that pinned this model has ended, however it did."""
+        return
 
     @classmethod
     def look_up(cls, settings: EngineSettings, store: Store) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from rowmill.engines.earlier_keys import with_earlier_identity
 from rowmill.engines.key_options import key_options
 from rowmill.engines.model_files import hub_token, in_bucket, is_gguf, model_file
 from rowmill.engines.vllm.server import find_vllm
-from rowmill.errors import BadJob
+from rowmill.errors import BadJob, RowmillError
 from rowmill.job.settings import EngineSettings
 from rowmill.store import Store
 from rowmill.types import Model
@@ -43,7 +43,10 @@ def pin_model(settings: EngineSettings, store: Store, *, move: bool = False) -> 
     if engine.loads_weights and urls:
         raise BadJob(f"url: the {name} engine loads the model itself. Remove url, or use engine openai for a server.")
     if not engine.loads_weights and not urls:
-        raise BadJob(f"url: the {name} engine speaks to a server. Set url to its address.")
+        other = " For a function of your own, set engine to python." if mode == "predict" else ""
+        raise BadJob(f"url: the {name} engine speaks to a server. Set url to its address.{other}")
+    if own := engine.pin(settings):
+        return own
     options = key_options(settings.options, engine.harmless_options)
     if engine.loads_weights:
         return with_earlier_identity(_loaded_model(settings, name, options, store, move), options, store)
@@ -59,6 +62,14 @@ def pin_model(settings: EngineSettings, store: Store, *, move: bool = False) -> 
     metadata = engine.look_up(settings, store)
     model = Model(name, settings.model, settings.revision, chat=chat, identity=identity, metadata=metadata)
     return with_earlier_identity(model, options, store)
+
+
+def pin_tokenizer(name: str, settings: EngineSettings, store: Store) -> Model:
+    """The files of a hub model or a folder, for their tokenizer alone."""
+    try:
+        return _pin_files("tokenizer", settings, store, False, name, None, "tokenizer")
+    except RowmillError as error:
+        raise type(error)(str(error).removeprefix("engine_options.")) from error
 
 
 def _is_completions_url(url: str) -> bool:

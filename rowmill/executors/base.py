@@ -24,6 +24,8 @@ class Assignment:
     cache: ModelCache
     scratch: Path
     payload_log: Location | None = None
+    step: str | None = None
+    """Its name, in a job with steps."""
 
     @property
     def index(self) -> Index:
@@ -45,7 +47,7 @@ class Executor(ABC):
         self._assignment = assignment
         self._plan = plan
         self._on_progress = on_progress
-        self.progress = Progress(plan.missing)
+        self.progress = Progress(plan.missing, assignment.step)
 
     @abstractmethod
     async def __aenter__(self) -> Self: ...

@@ -32,10 +32,11 @@ _CREDENTIAL = re.compile(
 class PayloadLog:
     """Numbered parts in `<output>.payloads/`. Headers, which carry the credentials, never reach it."""
 
-    def __init__(self, folder: Location, sides: str, requests: RequestSettings) -> None:
+    def __init__(self, folder: Location, sides: str, requests: RequestSettings, step: str | None = None) -> None:
         """`sides` is the job's `payload_log`."""
         self._folder = folder
         self._sides = sides
+        self._step = step
         self._requests = requests
         self._mode = mode_class(requests.mode)
         self._name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
@@ -53,6 +54,8 @@ class PayloadLog:
             "attempts": attempts,
             "error": str(outcome) if isinstance(outcome, Failure) else None,
         }
+        if self._step:
+            line["step"] = self._step
         if self._sides != "responses":
             line |= {"route": request.route} if request.route else {}
             line["request"] = self._mode.logged_request(self._requests, request)

@@ -16,6 +16,7 @@ _MOST_POINTS = 400
 @dataclass
 class Progress:
     total: int
+    step: str | None = None
     answered: int = 0
     failed: int = 0
     retries: int = 0
@@ -24,6 +25,7 @@ class Progress:
     engine_start_seconds: float = 0.0
     started: float | None = None
     """When the engine was ready."""
+    engine_was_warm: bool = False
     finished: bool = False
     timeline: list[tuple[float, int, int]] = field(default_factory=list)
     """Seconds since the engine was ready, requests done and tokens, thinned to a few hundred points."""
@@ -51,7 +53,7 @@ class Progress:
             parts.append(f"{tokens:,.0f} tokens/s" if tokens else f"{rows:,.0f} rows/s")
         if rows and self.done < self.total:
             parts.append(f"{duration((self.total - self.done) / rows)} left")
-        return ", ".join(parts)
+        return (f"{self.step}: " if self.step else "") + ", ".join(parts)
 
     async def report(self, to: Callable[["Progress"], None]) -> None:
         """Reports until it is cancelled, and once more then."""

@@ -1,13 +1,12 @@
 import re
-import textwrap
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from pydantic import Field, field_serializer, field_validator
 
 from rowmill._util.secrets import redact
 from rowmill.job.section import Section
+from rowmill.job.written_out import parse_typed
 
 # The start of JSON or YAML, unless it is that of a file's name, such as `[old] suite.json`.
 _WRITTEN_OUT = re.compile(r"[\[{](?!.*\.(?:json|ya?ml)$)|-\s|\w+:\s", re.DOTALL)
@@ -42,19 +41,11 @@ class Checks(Section):
 
 def _parsed(given: Any) -> Any:
     """A form's box holds text: a suite's name or path, or checks as a job file would have them."""
-    from rowmill.job.job_file import parse_yaml
-
     if not isinstance(given, str):
         return given
     if not _WRITTEN_OUT.match(given.strip()):
         return given.strip()
-    try:
-        return parse_yaml(textwrap.dedent(given))
-    except yaml.YAMLError as error:
-        raise ValueError(
-            f"it is not valid JSON or YAML: {getattr(error, 'problem', error)}. "
-            "Write a check as {type: expect_column_to_exist, kwargs: {column: text}}."
-        ) from None
+    return parse_typed(given, "Write a check as {type: expect_column_to_exist, kwargs: {column: text}}.")
 
 
 def _with_redacted_suites(entry: Any) -> Any:

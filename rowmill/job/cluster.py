@@ -18,7 +18,7 @@ class Cluster(Section):
     gpus_per_replica: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """Default: for vllm, the product of its tensor, pipeline and data parallel sizes; for transformers, 1 if any."""
     cpus_per_replica: float | None = Field(default=None, ge=0, allow_inf_nan=False)
-    """Default: 1, or all of the smallest node's when the model runs on CPUs."""
+    """Default: 1, or all of the smallest node's when vllm or transformers runs on CPUs."""
     replica_resources: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = Field(default_factory=dict)
     """Other Ray resources that each replica takes, such as {"accelerator_type:H100": 0.001}."""
     forward_env: list[str] = Field(default_factory=list)

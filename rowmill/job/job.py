@@ -2,18 +2,30 @@ import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_serializer, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from rowmill._util.secrets import redact_settings
 from rowmill.job.checks import Checks
 from rowmill.job.cluster import Cluster
 from rowmill.job.formats import InputOptions, OutputOptions
 from rowmill.job.images import ImageAccess
+from rowmill.job.messages import Message
 from rowmill.job.pydantic_schema import json_schema_of
-from rowmill.job.python_objects import PythonObject, python_objects
+from rowmill.job.python_objects import PythonObject, label_of, python_objects
 from rowmill.job.sampling import Sampling
 from rowmill.job.section import Section
+from rowmill.job.steps import ONLY_IN_A_STEP, steps_of
+from rowmill.job.table_steps import Expression
 from rowmill.job.tensors import Tensors
+from rowmill.job.written_out import as_mappings
 
 MAY_HOLD_CREDENTIALS = ("input", "output", "store", "url", "storage_options", "engine_options")
 _TEXT_MODES = ("generate", "classify", "embed")
@@ -21,6 +33,7 @@ _ONLY_IN_MODES = {
     "prompt": _TEXT_MODES,
     "input_column": _TEXT_MODES,
     "system": ("generate",),
+    "messages": ("generate",),
     "chat": ("generate",),
     "continue_final_message": ("generate",),
     "sampling": ("generate",),
@@ -31,6 +44,7 @@ _ONLY_IN_MODES = {
     "ignore_fields": ("raw",),
     "body_column": ("raw",),
 }
+_ALSO_ON_PYTHON = ("input_column", "output_schema")
 
 
 class Job(Section):
@@ -41,11 +55,13 @@ class Job(Section):
     output: str | None = None
     """A .parquet, .jsonl, .csv or .tsv file, or a folder. Default for one input file: <stem>_output.jsonl."""
     model: str | None = None
-    """A Hugging Face name, a local folder, or the name that a server knows."""
+    """A Hugging Face name, a local folder, or the name that a server knows. On engine python: module:function."""
     prompt: str | None = None
     """A Jinja template over the row's columns, such as: Review: {{ text }}"""
     system: str | None = None
     """A system prompt, the same for every row."""
+    messages: list[Message] = Field(default_factory=list)
+    """Instead of a prompt: the turns of a chat, as {role, content}. Each content is a template."""
     input_column: str | None = None
     """Instead of a prompt: a column of text, messages or token ids. Default: input."""
     output_column: str = Field(default="output", min_length=1)
@@ -59,7 +75,18 @@ class Job(Section):
     checks: Checks = Field(default_factory=Checks)
     """What the input and the output must satisfy."""
 
-    engine: Literal["auto", "vllm", "transformers", "openai", "kserve"] = "auto"
+    steps: list[dict[str, Any]] = Field(default_factory=list)
+    """Instead of one prompt: model steps, compute, filter, split, explode and collect, run in this order."""
+    where: str | None = None
+    """A SQL condition. Only the input rows that meet it are run."""
+    select: list[str] = Field(default_factory=list)
+    """The columns to publish, in this order. Default: all."""
+    metrics: dict[str, Expression] = Field(default_factory=dict)
+    """SQL aggregates over the output, by name, such as {accuracy: "avg((output = label)::int)"}."""
+    allow_empty: bool = False
+    """An input with no rows gives an empty output, instead of being refused."""
+
+    engine: Literal["auto", "vllm", "transformers", "openai", "kserve", "python"] = "auto"
     """auto is a server when there is a url, vllm when it is installed, else transformers."""
     engine_options: dict[str, Any] = Field(default_factory=dict)
     """Passed to the engine: dtype, max_model_len, tensor_parallel_size, ..."""
@@ -149,6 +176,17 @@ class Job(Section):
         found = self._python_objects.get(field)
         return found if found and found.label == getattr(self, field) else None
 
+    def _given(self, field: str) -> Any:
+        """The field's value, or the object that it stands for."""
+        return found.value if (found := self._python_object(field)) else getattr(self, field)
+
+    @staticmethod
+    def _has_effect(field: str, mode: str, engine: str) -> bool:
+        return mode in _ONLY_IN_MODES.get(field, [mode]) or (engine == "python" and field in _ALSO_ON_PYTHON)
+
+    def _is_set(self, field: str) -> bool:
+        return getattr(self, field) != type(self).model_fields[field].get_default(call_default_factory=True)
+
     @model_validator(mode="before")
     @classmethod
     def _take_yaml_and_form_spellings(cls, values: Any) -> Any:
@@ -160,27 +198,46 @@ class Job(Section):
             given["payload_log"] = "off"
         if type(given.get("revision")) is int or hasattr(given.get("revision"), "isoformat"):
             given["revision"] = str(given["revision"])
+        if given.get("engine") == "python":
+            given.setdefault("mode", "predict")
+        if isinstance(given.get("select"), str):
+            given["select"] = [given["select"]]
         return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
 
     @model_validator(mode="after")
     def _refuse_what_would_be_ignored(self) -> Self:
-        for name, modes in _ONLY_IN_MODES.items():
-            default = type(self).model_fields[name].get_default(call_default_factory=True)
-            if self.mode not in modes and getattr(self, name) != default:
-                raise ValueError(f"{name} has no effect in mode {self.mode}. Remove it, or use mode {modes[0]}.")
-        if self.prompt and self.input_column:
-            raise ValueError("prompt and input_column both say what to send. Keep one.")
+        if self.steps:
+            if name := next(filter(self._is_set, ONLY_IN_A_STEP), None):
+                raise ValueError(f"{name} has no effect beside steps. Move it into a step.")
+            steps_of(self)
+        else:
+            self._refuse_unfit_model_fields()
+        if self.select and self.formatter not in (None, "table"):
+            raise ValueError("select and formatter both say what is published. Keep one.")
         if self.api_key_env and self.api_key_block:
             raise ValueError("api_key_env and api_key_block both name the key. Keep one.")
         if self.api_key_env and not self.api_key_env.isidentifier():
             raise ValueError("api_key_env takes the name of an environment variable, not the key itself.")
-        if not self.model and not self.url:
-            raise ValueError("there is no model. Set model to a Hugging Face name or a folder, or url to a server.")
         if not all(url.startswith(("http://", "https://")) for url in self.urls):
             raise ValueError("url must start with http:// or https://, as in http://127.0.0.1:8000/v1.")
         if self.scratch and "://" in self.scratch:
             raise ValueError("scratch must be a local or mounted folder, not a URL.")
         return self
+
+    def _refuse_unfit_model_fields(self) -> None:
+        for name, modes in _ONLY_IN_MODES.items():
+            if self._is_set(name) and not self._has_effect(name, self.mode, self.engine):
+                raise ValueError(f"{name} has no effect in mode {self.mode}. Remove it, or use mode {modes[0]}.")
+        if len(given := list(filter(self._is_set, ("prompt", "messages", "input_column")))) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both say what to send. Keep one.")
+        if self.system and any(message.role == "system" for message in self.messages):
+            raise ValueError("system and messages both have a system prompt. Keep one.")
+        if self.messages and not any(message.role == "user" for message in self.messages):
+            raise ValueError("messages has no turn of the user's. Add one, with role: user.")
+        if self.engine == "python" and not self.model:
+            raise ValueError("there is no model. Set it to module:function.")
+        if not self.model and not self.url:
+            raise ValueError("there is no model. Set model to a Hugging Face name or a folder, or url to a server.")
 
     # Defined last, so that it runs first.
     @model_validator(mode="wrap")
@@ -189,6 +246,10 @@ class Job(Section):
         if not isinstance(values, dict):
             return validate(values)
         objects = python_objects(values)
+        if "model" in objects:
+            if values.get("engine") not in (None, "auto", "python"):
+                raise ValueError(f"model is a function, which engine {values['engine']} cannot call. Remove engine.")
+            values = values | {"engine": "python"}
         job = validate(values | {name: found.label for name, found in objects.items()})
         job._python_objects = objects
         return job
@@ -198,7 +259,37 @@ class Job(Section):
     def _take_a_pydantic_class(cls, given: Any) -> Any:
         return json_schema_of(given) if isinstance(given, type) else given
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _take_messages_as_text(cls, given: Any) -> Any:
+        turns = [_as_plain(turn) for turn in given] if isinstance(given, list | tuple) else given
+        return as_mappings(turns, '{role: user, content: "{{ text }}"}')
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _take_steps_as_text_or_objects(cls, given: Any) -> Any:
+        steps = as_mappings(given, '{name: answer, prompt: "{{ text }}"}')
+        return [{field: _as_plain(value) for field, value in step.items()} for step in steps]
+
+    @field_serializer("steps", when_used="json")
+    def _show_steps_as_the_job_is_shown(self, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        def shown(field: str, value: Any) -> Any:
+            if callable(value):
+                return label_of(value)
+            return redact_settings(value) if field in (*MAY_HOLD_CREDENTIALS, "image_access") else value
+
+        return [{field: shown(field, value) for field, value in step.items()} for step in steps]
+
     @field_serializer(*MAY_HOLD_CREDENTIALS, when_used="json")
     def _hide_credentials(self, value: Any) -> Any:
         # Manifests and Prefect's record of a run's parameters are both made from this form.
         return redact_settings(value)
+
+
+def _as_plain(value: Any) -> Any:
+    """What a Python caller puts into a step, as a file would have it. Functions stay."""
+    if isinstance(value, BaseModel) and not callable(value):
+        return value.model_dump(exclude_unset=True)
+    if isinstance(value, type):
+        return json_schema_of(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -11,33 +11,12 @@ from pydantic import ValidationError
 from rowmill._util.secrets import redact
 from rowmill.errors import BadJob
 from rowmill.job.job import Job
+from rowmill.job.problems import describe_problems
 from rowmill.job.python_objects import python_objects
+from rowmill.job.written_out import parse_yaml
 
 _SUITE_SUFFIXES = (".json", ".yaml", ".yml")
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.1 would read the labels `yes` and `no` as booleans, and keep only the last of two equal keys."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_yaml_bool(self, node: Any) -> Any:
-        return {"true": True, "false": False}.get(node.value.lower(), node.value)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_yaml_bool)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-
-
-def parse_yaml(text: str | bytes) -> Any:
-    return yaml.load(text, _Loader)
+_WHAT_TO_SEND = ("prompt", "messages", "input_column")
 
 
 def load_job(base: str | Job | None, overrides: Mapping[str, Any]) -> Job:
@@ -52,21 +31,21 @@ def load_job(base: str | Job | None, overrides: Mapping[str, Any]) -> Job:
         for parent in reversed(parents):
             last, value = parent, {last: value}
         values = _merged(values, {last: value})
-    # Either replaces the other, so that a flag can change what a file sends.
-    for given, other in (("prompt", "input_column"), ("input_column", "prompt")):
-        if overrides.get(given) and other not in overrides:
-            values.pop(other, None)
+    # Each replaces the others, so that a flag can change what a file sends.
+    if any(map(overrides.get, _WHAT_TO_SEND)):
+        values = {name: value for name, value in values.items() if name not in _WHAT_TO_SEND or name in overrides}
     try:
         return Job.model_validate(values)
     except ValidationError as error:
-        raise BadJob(_explain(error, path)) from None
+        lines = (f"{path}: {line}" if path else line for line in describe_problems(error, Job))
+        raise BadJob(redact("\n".join(lines))) from None
 
 
 def _fields_of(job: Job) -> dict[str, Any]:
     assigned = python_objects(dict(job))  # As by `job.input = frame`, which pydantic does not validate.
-    fields = job.model_dump(exclude_defaults=True, exclude=set(assigned))
+    fields = job.model_dump(exclude_defaults=True, exclude={*assigned, "steps"})
     objects = {name: found for name in fields if (found := job._python_object(name))} | assigned
-    return fields | {name: found.value for name, found in objects.items()}
+    return fields | {name: found.value for name, found in objects.items()} | ({"steps": job.steps} if job.steps else {})
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -124,22 +103,32 @@ def _anchored(values: dict[str, Any], folder: str) -> dict[str, Any]:
         if isinstance(section, dict) and name in section:
             section[name] = how(section[name])
 
+    def function(name: Any) -> Any:
+        module, _, attribute = str(name).rpartition(":")
+        file = anchor(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
+        return f"{file}:{attribute}" if module and os.path.exists(file) else name
+
+    def model(name: Any) -> Any:
+        if not isinstance(name, str):
+            return name
+        is_there = os.path.isfile if name.endswith(".gguf") else os.path.isdir
+        return anchor(name) if is_there(anchor(name)) else function(name)
+
     for name in ("input", "output", "store"):
         change(values, name, anchor)
     if "://" not in folder:
         change(values, "scratch", anchor)
-    if not values.get("url") and isinstance(model := values.get("model"), str):
-        is_there = os.path.isfile if model.endswith(".gguf") else os.path.isdir
-        if is_there(anchor(model)):
-            change(values, "model", anchor)
-    change(values, "engine_options", if_there)
     change(values.get("checks"), "input", suite)
     change(values.get("checks"), "output", suite)
-    change(values.get("image_access"), "folders", each)
-    module, _, function = str(values.get("formatter")).rpartition(":")
-    file = anchor(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
-    if module and os.path.exists(file):
-        values["formatter"] = f"{file}:{function}"
+    change(values, "formatter", function)
+    steps = values["steps"] if isinstance(values.get("steps"), list) else []
+    for fields in (values, *(step for step in steps if isinstance(step, dict))):
+        is_local = fields.get("engine") in ("python", "vllm", "transformers")
+        if is_local or not fields.get("url", values.get("url")):
+            change(fields, "model", model)
+        change(fields, "tokenizer", model)
+        change(fields, "engine_options", if_there)
+        change(fields.get("image_access"), "folders", each)
     return values
 
 
@@ -149,20 +138,3 @@ def _merged(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         nested = isinstance(change, dict) and isinstance(values.get(name), dict) and name != "output_schema"
         merged[name] = _merged(values[name], change) if nested else change
     return merged
-
-
-def _explain(error: ValidationError, path: str | None) -> str:
-    fields = Job.field_paths()
-    lines: dict[str, str] = {}
-    for problem in error.errors():
-        steps = [str(step) for step in problem["loc"]]
-        # A union adds the name of each of its types to the place.
-        known = [".".join(steps[:end]) for end in range(len(steps), 0, -1) if ".".join(steps[:end]) in fields]
-        name = known[0] if known else ""
-        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        if problem["type"] == "missing":
-            message = "it is missing. Set it"
-        if problem["type"] != "value_error":
-            message = f"{message.rstrip('.')}. {fields[name].description if known else ''}".rstrip()
-        lines.setdefault(name, ": ".join(filter(None, (path, name, message))))
-    return redact("\n".join(lines.values()))

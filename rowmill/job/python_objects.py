@@ -12,7 +12,7 @@ class PythonObject:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.label = _label(value)
+        self.label = label_of(value)
 
     def __repr__(self) -> str:
         return self.label
@@ -20,13 +20,13 @@ class PythonObject:
 
 def python_objects(fields: dict[str, Any]) -> dict[str, PythonObject]:
     """Those of a job's fields that hold such an object. What an input holds is judged when it is read."""
-    objects = {name: fields[name] for name in ("prompt", "formatter") if callable(fields.get(name))}
+    objects = {name: fields[name] for name in ("prompt", "formatter", "model") if callable(fields.get(name))}
     if not isinstance(fields.get("input"), str | os.PathLike | bytes | int | float | None):
         objects["input"] = fields["input"]
     return {name: PythonObject(value) for name, value in objects.items()}
 
 
-def _label(value: Any) -> str:
+def label_of(value: Any) -> str:
     if callable(value):
         name = getattr(value, "__qualname__", type(value).__name__)
         return f"<function {name.rpartition('<locals>.')[2].strip('<>')}>"

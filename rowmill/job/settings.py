@@ -9,6 +9,7 @@ from rowmill.job.checks import Checks
 from rowmill.job.cluster import Cluster
 from rowmill.job.formats import InputOptions, OutputOptions
 from rowmill.job.images import ImageAccess
+from rowmill.job.messages import Message
 from rowmill.job.python_objects import PythonObject
 from rowmill.job.sampling import Sampling
 from rowmill.job.tensors import Tensors
@@ -27,6 +28,7 @@ class InputSettings:
     schema: dict[str, str] = field(default_factory=dict)
     mark_invalid: bool = False
     """Whether a broken record becomes a failed row, instead of refusing the input."""
+    allow_empty: bool = False
     any_column_may_be_used: bool = False
     """Whether the job may read columns that it does not name, as a function can."""
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -46,6 +48,8 @@ class CheckSettings:
     """For saved suites."""
     is_sample: bool = False
     """Whether the rows are only the first of the input, as with `limit`."""
+    step_columns: tuple[str, ...] = ()
+    """The columns that steps are named after."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class ModeSettings:
     """As the job spells it."""
     output_column: str = "output"
     prompt: str | PromptFunction | None = None
+    messages: tuple[Message, ...] = ()
     input_column: str | None = None
     system: str | None = None
     image_column: str | None = None
@@ -104,6 +109,14 @@ class ServerSettings:
 
 
 @dataclass(frozen=True)
+class Hold:
+    """Keeps a model loaded after its step, because several steps of one run use it."""
+
+    run: str
+    model: str
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     """The model, as the job names it, and what is to run it."""
 
@@ -116,7 +129,10 @@ class EngineSettings:
     server: ServerSettings = field(default_factory=ServerSettings)
     images: ImageSettings = field(default_factory=ImageSettings)
     tensors: Tensors = field(default_factory=Tensors)
+    function: PythonObject | None = None
+    """What `model` stands for, when a Python caller gave a function."""
     keep_warm: bool = False
+    held_for: Hold | None = None
 
     @property
     def given_options(self) -> dict[str, Any]:
@@ -130,6 +146,8 @@ class PlanSettings:
     on_cluster: bool = False
     max_failed_fraction: float = 0.01
     retry_invalid: bool = False
+    is_one_of_steps: bool = False
+    """Then it may have few rows to ask, or none."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +169,8 @@ class OutputSettings:
     path: str | None
     store: str | None = None
     options: OutputOptions = field(default_factory=OutputOptions)
+    select: tuple[str, ...] = ()
+    metrics: dict[str, str] = field(default_factory=dict)
     formatter: str | Callable[..., Any] | None = None
     formatter_options: dict[str, Any] = field(default_factory=dict)
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)

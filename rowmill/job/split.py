@@ -1,6 +1,6 @@
 """Cuts a job into the settings that each part takes."""
 
-from rowmill._util.secrets import credentials_in
+from rowmill._util.secrets import credentials_in, references
 from rowmill.job.job import MAY_HOLD_CREDENTIALS, Job
 from rowmill.job.settings import (
     CheckSettings,
@@ -14,6 +14,7 @@ from rowmill.job.settings import (
     RequestSettings,
     ServerSettings,
 )
+from rowmill.job.steps import model_jobs
 
 
 def input_settings(job: Job) -> InputSettings:
@@ -23,22 +24,24 @@ def input_settings(job: Job) -> InputSettings:
         options=job.input_options,
         schema=job.input_schema,
         mark_invalid=job.checks.on_invalid == "mark",
+        allow_empty=job.allow_empty,
         storage_options=job.storage_options,
     )
 
 
 def check_settings(job: Job) -> CheckSettings:
-    return CheckSettings(job.checks, job.output_column, job.scratch, job.storage_options)
+    columns = tuple(step["name"] for step in job.steps if "name" in step)
+    return CheckSettings(job.checks, job.output_column, job.scratch, job.storage_options, step_columns=columns)
 
 
 def mode_settings(job: Job) -> ModeSettings:
-    function = job._python_object("prompt")
     return ModeSettings(
         input=input_settings(job),
         requests=_request_settings(job),
         model=job.model,
         output_column=job.output_column,
-        prompt=function.value if function else job.prompt,
+        prompt=job._given("prompt"),
+        messages=tuple(job.messages),
         input_column=job.input_column,
         system=job.system,
         image_column=job.image_column,
@@ -69,6 +72,7 @@ def engine_settings(job: Job, *, keep_warm: bool = False) -> EngineSettings:
         server=server,
         images=ImageSettings(job.image_access, job.storage_options),
         tensors=job.tensors,
+        function=job._python_object("model"),
         keep_warm=keep_warm,
     )
 
@@ -94,12 +98,13 @@ def executor_settings(job: Job) -> ExecutorSettings:
 
 
 def output_settings(job: Job) -> OutputSettings:
-    function = job._python_object("formatter")
     return OutputSettings(
         path=job.output,
         store=job.store,
         options=job.output_options,
-        formatter=function.value if function else job.formatter,
+        select=tuple(job.select),
+        metrics=job.metrics,
+        formatter=job._given("formatter") or ("table" if job.steps or job.select else None),
         formatter_options=job.formatter_options,
         storage_options=job.storage_options,
     )
@@ -107,7 +112,18 @@ def output_settings(job: Job) -> OutputSettings:
 
 def credentials(job: Job) -> set[str]:
     """Those that stand in the job as plain text."""
-    return credentials_in({name: getattr(job, name) for name in MAY_HOLD_CREDENTIALS})
+    return credentials_in([{name: getattr(one, name) for name in MAY_HOLD_CREDENTIALS} for one in _with_steps(job)])
+
+
+def secret_blocks(job: Job) -> set[str]:
+    """The names of the Prefect Secret blocks that the job needs."""
+    jobs = _with_steps(job)
+    in_options = references([[one.storage_options, one.engine_options] for one in jobs], "block")
+    return in_options | {one.api_key_block for one in jobs if one.api_key_block}
+
+
+def _with_steps(job: Job) -> list[Job]:
+    return [job, *model_jobs(job)]
 
 
 def _request_settings(job: Job) -> RequestSettings:

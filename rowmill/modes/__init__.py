@@ -12,7 +12,9 @@ MODES = {
     "predict": "rowmill.modes.predict:Predict",
     "raw": "rowmill.modes.raw:Raw",
 }
+# Where an engine takes other requests in a mode than the rest do.
+_ON_ENGINES = {("predict", "python"): "rowmill.modes.function:Function"}
 
 
-def mode_class(name: str) -> type[Mode]:
-    return load(MODES[name])
+def mode_class(name: str, engine: str | None = None) -> type[Mode]:
+    return load(_ON_ENGINES.get((name, str(engine))) or MODES[name])

@@ -49,6 +49,8 @@ class Mode(ABC):
 
     has_prompts: ClassVar[bool] = False
     """Whether its requests have a `Request.prompt`, whose tokens can be counted."""
+    more_fields: ClassVar[tuple[str, ...]] = ()
+    """The endings of the names of `fields`, but for the first."""
     length_file: ClassVar[str | None] = None
     """A file of the model whose `max_seq_length` is its limit in this mode."""
 
@@ -106,6 +108,12 @@ class Mode(ABC):
     def review(self, table: Table) -> list[str]:
         """Warnings about the table's requests, once all are rendered. Raises InputRefused when they cannot be meant."""
         return []
+
+    def refuse_unknown_keys(self) -> None:  # noqa: B027
+        """What `review` would refuse and the columns' types already show, for a step whose rows are not made yet."""
+
+    def settle_types(self, payloads: Iterable[list[bytes]]) -> None:  # noqa: B027
+        """Given all the answers before `read` gets any, if the types of `fields` depend on them. They come lazily."""
 
     @abstractmethod
     def read(self, payload: bytes) -> tuple[Any, ...]:

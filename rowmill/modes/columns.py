@@ -1,5 +1,7 @@
 """The columns that a model step adds to its table."""
 
+from collections.abc import Iterable
+
 import pyarrow as pa
 
 from rowmill.errors import InputRefused
@@ -15,14 +17,9 @@ def added_columns(mode: Mode) -> pa.Schema:
     return pa.schema([*mode.fields, *details])
 
 
-def output_schema(mode: Mode) -> pa.Schema:
-    """Raises InputRefused where an added column would hide one of the input's."""
-    added = added_columns(mode)
+def refuse_hiding(schema: pa.Schema, added: Iterable[str], input_name: str, remedy: str) -> None:
+    """Raises InputRefused where an added column would hide one of the table's."""
     # Spreadsheets and SQL engines do not tell `Output` from `output`.
-    taken = {name.lower() for name in added.names}
-    if hidden := [name for name in mode.schema.names if name.lower() in taken]:
-        raise InputRefused(
-            f"{mode.settings.input.name}: it already has a column {hidden[0]}, which Rowmill would add. "
-            "Set output_column to another name."
-        )
-    return pa.schema([*mode.schema, *added])
+    taken = {name.lower() for name in added}
+    if hidden := [name for name in schema.names if name.lower() in taken]:
+        raise InputRefused(f"{input_name}: it already has a column {hidden[0]}, which Rowmill would add. {remedy}")

@@ -54,6 +54,9 @@ class _Encode(Mode):
     def review(self, table: Table) -> list[str]:
         return self._prompter.review(table)
 
+    def refuse_unknown_keys(self) -> None:
+        self._prompter.refuse_unknown_keys(self.schema)
+
 
 def _body_and_rank(text: str) -> tuple[bytes, int]:
     # Longest first: neighbours need little padding, and a batch that is too large for the device shows at the start.
@@ -61,14 +64,12 @@ def _body_and_rank(text: str) -> tuple[bytes, int]:
 
 
 class Classify(_Encode):
+    more_fields = ("logits", "probabilities")
+
     def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
         super().__init__(settings, model, schema, scratch)
         name = settings.output_column
-        self.fields = [
-            pa.field(name, pa.string()),
-            pa.field(f"{name}_logits", _FLOATS),
-            pa.field(f"{name}_probabilities", _FLOATS),
-        ]
+        self.fields = [pa.field(name, pa.string()), *(pa.field(f"{name}_{one}", _FLOATS) for one in self.more_fields)]
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
         answer = orjson.loads(payload)

@@ -34,7 +34,12 @@ class Generate(Mode):
     def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
         super().__init__(settings, model, schema, scratch)
         self._continues = settings.requests.continue_final_message
-        needs_chat = {"system": settings.system, "image_column": settings.image_column, _CONTINUED: self._continues}
+        needs_chat = {
+            "system": settings.system,
+            "messages": settings.messages,
+            "image_column": settings.image_column,
+            _CONTINUED: self._continues,
+        }
         for name, is_set in needs_chat.items():
             if is_set and not model.chat:
                 raise BadJob(
@@ -44,7 +49,7 @@ class Generate(Mode):
         if self._continues and isinstance(settings.prompt, str):
             raise BadJob(
                 f"{_CONTINUED}: a prompt is sent as a user's message, so there is nothing to continue. "
-                f"Set input_column to a column of messages instead of prompt, or remove {_CONTINUED}."
+                f"Set messages, or input_column to a column of them, instead of prompt, or remove {_CONTINUED}."
             )
         self._ending_with_assistant = 0
         self._prompter = create_prompter(settings, schema)
@@ -129,7 +134,8 @@ class Generate(Mode):
         warnings = self._prompter.review(table)
         if tag := _JINJA_TAG.search(self.settings.system or ""):
             warnings.append(
-                f"system is not a template, so every row is sent {tag[0][:60]} as it is. Put what varies in prompt."
+                f"system is not a template, so every row is sent {tag[0][:60]} as it is. Put what varies in prompt, "
+                "or use messages."
             )
         name = self.settings.input.name
         if self._ending_with_assistant and not self._continues:
@@ -137,7 +143,7 @@ class Generate(Mode):
                 f"{name}: in {count(self._ending_with_assistant, 'row')} the last message is the assistant's, and the "
                 f"model will start a new turn after it. To have it go on with that text, set {_CONTINUED} to true."
             )
-        if self._continues and not self._ending_with_assistant:
+        if self._continues and table.rows and not self._ending_with_assistant:
             warnings.append(f"{name}: no row's last message is the assistant's, so {_CONTINUED} has no effect.")
         if remedy := self._remedy_for_messages_as_text(table):
             warnings.append(
@@ -145,6 +151,9 @@ class Generate(Mode):
                 f"piece of text. To send them as messages, {remedy}."
             )
         return warnings
+
+    def refuse_unknown_keys(self) -> None:
+        self._prompter.refuse_unknown_keys(self.schema)
 
     def read(self, payload: bytes, *, is_cut_off: bool = False) -> tuple[Any, ...]:
         answers = orjson.loads(payload)
@@ -163,7 +172,7 @@ class Generate(Mode):
         return describe_prompt(body)
 
     def advice(self, table: Table) -> str | None:
-        if not isinstance(self.settings.prompt, str):
+        if not isinstance(self.settings.prompt, str) or not table.rows:
             return None
         columns = self._prompter.columns
         rows = [[row.get(name) for name in columns] for row in next(table.partitions(columns)).records()]
@@ -216,7 +225,7 @@ class Generate(Mode):
 
     def _remedy_for_messages_as_text(self, table: Table) -> str | None:
         """Judged by the first partition."""
-        if (column := self._prompter.whole_column) is None:
+        if (column := self._prompter.whole_column) is None or not table.rows:
             return None
         values = next(table.partitions([column])).values(column)
         kinds = {type(value) for value in values if looks_like_messages(value)}

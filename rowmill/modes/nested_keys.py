@@ -6,8 +6,10 @@ One row without a key proves nothing, and a JSON column's type does not list its
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from inspect import isroutine
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from jinja2 import nodes
 
 from rowmill.errors import did_you_mean
@@ -106,6 +108,26 @@ def _path_of(node: nodes.Node, variables: set[str]) -> tuple[str, ...]:
 
 def holds_path(value: Any, keys: Sequence[str]) -> bool:
     return not keys or (isinstance(value, dict) and keys[0] in value and holds_path(value[keys[0]], keys[1:]))
+
+
+def why_type_lacks(kind: pa.DataType, path: Sequence[str]) -> str | None:
+    """The end of a message, if no value of a column of this type can have these keys. `path` starts with the column."""
+    for above, key in pairwise(path):
+        if any(hasattr(plain, key) for plain in (str, list, dict)) and not _has_field(kind, key):
+            return None  # It may be called.
+        if pa.types.is_struct(kind) and not _has_field(kind, key):
+            hint = did_you_mean(key, kind.names) or " Correct the prompt."
+            return f"but the keys of {above} are {', '.join(kind.names[:20])[:500]}.{hint}"
+        if kind == pa.string():
+            return f"but {above} is text. For keys, give its step an output_schema, or declare it in input_schema."
+        if not pa.types.is_struct(kind):
+            return None
+        kind = kind.field(key).type
+    return None
+
+
+def _has_field(kind: pa.DataType, name: str) -> bool:
+    return pa.types.is_struct(kind) and name in kind.names
 
 
 def holds_key(value: Any, key: str) -> bool:

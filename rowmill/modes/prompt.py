@@ -16,7 +16,7 @@ from rowmill.data.nan import may_hold_nan, nan_as_null
 from rowmill.engines.tokens import text_of
 from rowmill.errors import BadJob, InputRefused, RowError, did_you_mean
 from rowmill.job.settings import ModeSettings, PromptFunction
-from rowmill.modes.nested_keys import KeyUse, holds_key, holds_path
+from rowmill.modes.nested_keys import KeyUse, holds_key, holds_path, why_type_lacks
 from rowmill.modes.prompt_limit import MOST_CHARACTERS, check_length
 from rowmill.modes.template import Template
 from rowmill.types import INVALID_INPUT
@@ -69,7 +69,7 @@ class Prompter(ABC):
         """The positions of some rows that cannot fail, and what `render` gives them."""
         return (), ()
 
-    def render_blank(self) -> str:
+    def render_blank(self) -> str | list[Any]:
         """What is left of the prompt when its columns are empty."""
         return ""
 
@@ -77,18 +77,37 @@ class Prompter(ABC):
         """See `Mode.review`."""
         return []
 
+    def refuse_unknown_keys(self, schema: pa.Schema) -> None:
+        """See `Mode.refuse_unknown_keys`."""
+        return
+
 
 def create_prompter(settings: ModeSettings, schema: pa.Schema) -> Prompter:
     if callable(settings.prompt):
         return _FromFunction(settings.prompt, schema)
-    return _FromTemplate(settings.prompt, settings, schema) if settings.prompt else _FromColumn(settings, schema)
+    if settings.messages:
+        prompter: Prompter = _FromMessages(settings, schema)
+    elif settings.prompt:
+        prompter = _FromTemplate(Template(settings.prompt), settings, schema)
+    else:
+        return _FromColumn(settings, schema)
+    if not prompter.columns and not settings.image_column:
+        field, example = "prompt" if settings.prompt else "messages", f"{{{{ {(schema.names or ['text'])[-1]} }}}}"
+        raise BadJob(f"{field}: it uses no column, so every row would ask the same. Put in one, as {example}.")
+    return prompter
 
 
 def prompt_columns(settings: ModeSettings) -> list[str]:
     """The columns that the prompt names, as the job spells them. Those of a function are not known."""
     if callable(settings.prompt):
         return []
+    if settings.messages:
+        return list(dict.fromkeys(name for template in _templates_of(settings) for name in template.names))
     return Template(settings.prompt).names if settings.prompt else [settings.input_column or DEFAULT_COLUMN]
+
+
+def _templates_of(settings: ModeSettings) -> list[Template]:
+    return [Template(turn.content, f"messages, turn {number}") for number, turn in enumerate(settings.messages, 1)]
 
 
 def describe_prompt(body: bytes) -> list[tuple[str, str]]:
@@ -124,28 +143,27 @@ class _FromColumn(Prompter):
 
 
 class _FromTemplate(Prompter):
-    def __init__(self, source: str, settings: ModeSettings, schema: pa.Schema) -> None:
-        self._template = Template(source)
+    def __init__(self, template: Template, settings: ModeSettings, schema: pa.Schema) -> None:
+        self._template = template
         self._settings = settings
         self.fixed_start = self._template.fixed_start
         self.columns = [
             find_column(settings.input.name, schema, name, f"the prompt uses {{{{ {name} }}}}")
             for name in self._template.names
         ]
-        if not self.columns and not settings.image_column:
-            example = f"{{{{ {schema.names[-1]} }}}}"
-            raise BadJob(f"prompt: it uses no column, so every row would ask the same. Put in one, as {example}.")
         self._may_hold_nan = [at for at, name in enumerate(self.columns) if may_hold_nan(schema.field(name).type)]
         if self._template.fill and [part for part in self._template.outline() if str(part).strip()] == [0]:
             self.whole_column = self.columns[0]
 
     def render(self, row: dict[str, Any]) -> str | None:
+        values = self.values(row)
+        return None if values and all(map(is_blank, values)) else self._template.render(values)
+
+    def values(self, row: dict[str, Any]) -> list[Any]:
         values = [row.get(name) for name in self.columns]
         for at in self._may_hold_nan:
             values[at] = nan_as_null(values[at])
-        if values and all(map(is_blank, values)):
-            return None
-        return self._template.render(values)
+        return values
 
     def render_plain(self, partition: Partition) -> tuple[Sequence[int], Iterable[str]]:
         if self._template.fill is None or not self.columns:
@@ -170,6 +188,13 @@ class _FromTemplate(Prompter):
                 raise InputRefused(message)
         return warnings
 
+    def refuse_unknown_keys(self, schema: pa.Schema) -> None:
+        for spelling, use in self._template.keys.uses.items():
+            if use.path and use.path[0] in self._template.names and not use.is_optional:
+                column = self.columns[self._template.names.index(use.path[0])]
+                if cause := why_type_lacks(schema.field(column).type, use.path):
+                    raise InputRefused(f"{self._settings.input.name}: the prompt uses {{{{ {spelling} }}}}, {cause}")
+
     def _any_row_holds(self, table: Table, use: KeyUse) -> bool:
         if use.path and use.path[0] in self._template.names:
             column = self.columns[self._template.names.index(use.path[0])]
@@ -177,6 +202,40 @@ class _FromTemplate(Prompter):
             return any(holds_path(value, use.path[1:]) for value in values)
         partitions = table.partitions(self.columns)
         return any(holds_key(partition.values(name), use.key) for partition in partitions for name in self.columns)
+
+
+class _FromMessages(Prompter):
+    def __init__(self, settings: ModeSettings, schema: pa.Schema) -> None:
+        self._roles = [turn.role for turn in settings.messages]
+        self._templates = _templates_of(settings)
+        self._turns = [_FromTemplate(template, settings, schema) for template in self._templates]
+        self._question = max(at for at, role in enumerate(self._roles) if role == "user")
+        self.columns = list(dict.fromkeys(column for turn in self._turns for column in turn.columns))
+
+    def render(self, row: dict[str, Any]) -> list[dict[str, str]] | None:
+        values = [turn.values(row) for turn in self._turns]
+        if self.columns and all(is_blank(value) for of_turn in values for value in of_turn):
+            return None
+        messages = self._messages(values)
+        return None if is_blank(messages[self._question]["content"]) else _without_blank_instructions(messages)
+
+    def render_blank(self) -> list[dict[str, str]]:
+        return _without_blank_instructions(self._messages([turn.values({}) for turn in self._turns]))
+
+    def review(self, table: Table) -> list[str]:
+        return [warning for turn in self._turns for warning in turn.review(table)]
+
+    def refuse_unknown_keys(self, schema: pa.Schema) -> None:
+        for turn in self._turns:
+            turn.refuse_unknown_keys(schema)
+
+    def _messages(self, values: list[list[Any]]) -> list[dict[str, str]]:
+        turns = zip(self._roles, self._templates, values, strict=True)
+        return [{"role": role, "content": template.render(of_turn)} for role, template, of_turn in turns]
+
+
+def _without_blank_instructions(messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    return [turn for turn in messages if turn["role"] in ("user", "assistant") or not is_blank(turn["content"])]
 
 
 class _FromFunction(Prompter):

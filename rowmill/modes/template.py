@@ -17,7 +17,8 @@ from rowmill.modes.sandbox import NOT_TEXT, Sandbox
 class Template:
     """`{{ row["Review Text"] }}` reaches a column whose name is not an identifier."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, field: str = "prompt") -> None:
+        """`field` is where the job has it, for messages."""
         self._jinja = jinja = Sandbox()
         try:
             self._tree = tree = jinja.parse(source)
@@ -25,11 +26,11 @@ class Template:
             self._template = jinja.from_string(_Rewriter().visit(jinja.parse(source)), jinja.functions)
         except jinja2.TemplateSyntaxError as error:
             raise BadJob(
-                f"prompt, line {error.lineno}: {error.message.rstrip('.') if error.message else 'bad syntax'}. "
+                f"{field}, line {error.lineno}: {error.message.rstrip('.') if error.message else 'bad syntax'}. "
                 'Write a column as {{ text }} or {{ row["My Column"] }}, and literal braces inside {% raw %}.'
             ) from error
         called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
-        self._of_row = _columns_of_row(tree) if "row" in free else {}
+        self._of_row = _columns_of_row(tree, field) if "row" in free else {}
         free -= (called & set(jinja.functions)) | ({"row"} if self._of_row else set())
         names = [name.name for name in tree.find_all(nodes.Name) if name.name in free]
         self.names: list[str] = list(dict.fromkeys([*names, *self._of_row.values()]))
@@ -133,7 +134,7 @@ def _filter(value: nodes.Expr, name: str, *arguments: str) -> nodes.Filter:
     return nodes.Filter(value, name, list(map(nodes.Const, arguments)), [], None, None, lineno=value.lineno)
 
 
-def _columns_of_row(tree: nodes.Template) -> dict[int, str]:
+def _columns_of_row(tree: nodes.Template, field: str) -> dict[int, str]:
     """The column that each use of `row` names, by the id of its node. Without a `row["..."]`, `row` is a column."""
     uses = list(_uses_of_row(tree, tree))
     if not any(isinstance(parent, nodes.Getitem) and key_of(parent) is not None for parent, _ in uses):
@@ -148,7 +149,7 @@ def _columns_of_row(tree: nodes.Template) -> dict[int, str]:
         if name is None:
             line = parent.lineno or grandparent.lineno
             raise BadJob(
-                f"prompt, line {line}: row holds only the columns that the prompt names. "
+                f"{field}, line {line}: row holds only the columns that the prompt names. "
                 'Write each one out, as in {{ row["My Column"] }}.'
             )
         columns[id(parent)] = name

@@ -22,7 +22,7 @@ class Output:
     table: Table
     """The input's columns and the added ones, which is what the checks see."""
     records: Table
-    """What the formatter made of them."""
+    """What `select` or the formatter made of them."""
     files: tuple[str, ...] = ()
     """The records as they will be published."""
     neutralised_cells: int = 0
@@ -34,15 +34,16 @@ class Destination:
     targets: Targets | None
     """None when the rows only go back to a Python caller."""
     store: Store
-    cache: ModelCache
+    caches: tuple[ModelCache, ...]
     lineage: str
     """The name that this output shares with its samples, its other formats and, if it is dated, its other dates."""
-    ledger: Ledger
+    ledgers: tuple[Ledger, ...]
+    """In the order of their steps."""
     is_sample: bool
     scratch: Path
 
-    def prepare(self, table: Table, mode: Mode) -> Output:
-        records = formatted(table, self.settings, mode, self.scratch / "records")
+    def prepare(self, table: Table, published: Table, mode: Mode | None) -> Output:
+        records = formatted(published, self.settings, mode, self.scratch / "records")
         if self.targets is None:
             return Output(table, records)
         format, is_folder = self.targets.format, self.targets.is_folder
@@ -50,10 +51,16 @@ class Destination:
         return Output(table, records, exported.files, exported.neutralised)
 
     def tidy_after_publishing(self) -> None:
-        self.ledger.finished()
+        for ledger in self.ledgers:
+            ledger.finished()
         # Without an output, a call on other rows replaces nothing, so the earlier call's answers stay protected.
         if self.targets:
             withdraw(self.targets.variant("rejected"))
-            self.ledger.gc_root.replace_earlier()
-        compact(self.cache)
+            for ledger in self.ledgers:
+                ledger.gc_root.replace_earlier()
+        self.compact()
         shutil.rmtree(self.scratch / "files", ignore_errors=True)
+
+    def compact(self) -> None:
+        for cache in {cache.folder.name: cache for cache in self.caches}.values():
+            compact(cache)

@@ -1,12 +1,11 @@
 """Turns a row and its answer into the record that is published."""
 
-import importlib.util
-import sys
+import importlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rowmill._util.user_code import describe_error, importing_from, refuse_unfit_function
+from rowmill._util.user_code import describe_error, module_file, refuse_unfit_function, run_module
 from rowmill.data import Table, from_records
 from rowmill.errors import BadJob, RowmillError, did_you_mean
 from rowmill.job.settings import OutputSettings
@@ -23,8 +22,15 @@ _BUILT_IN: dict[str, Callable[..., Formatter | None]] = {
 }
 
 
-def load_formatter(settings: OutputSettings, mode: Mode) -> Formatter | None:
+def load_formatter(settings: OutputSettings, mode: Mode | None) -> Formatter | None:
     """None for `table`, which is the input's columns followed by the added ones. Raises BadJob."""
+    if mode is None:
+        if settings.formatter != "table":
+            raise BadJob(
+                "formatter: it takes the answer of the last model step, and there is none, or collect has made lists "
+                "of them. Use compute steps and select instead."
+            )
+        return None
     given, options = settings.formatter or mode.default_formatter, settings.formatter_options
     name = given if isinstance(given, str) else ""
     if name in _BUILT_IN:
@@ -40,10 +46,12 @@ def has_users_formatter(settings: OutputSettings) -> bool:
     return callable(settings.formatter) or (settings.formatter or "table") not in _BUILT_IN
 
 
-def formatted(merged: Table, settings: OutputSettings, mode: Mode, folder: Path) -> Table:
+def formatted(merged: Table, settings: OutputSettings, mode: Mode | None, folder: Path) -> Table:
     """The records to publish, one for each row."""
     formatter = load_formatter(settings, mode)
-    return merged if formatter is None else from_records(_records(merged, mode, formatter), folder, parent=merged)
+    if formatter is None or mode is None:
+        return merged
+    return from_records(_records(merged, mode, formatter), folder, parent=merged)
 
 
 def _users_function(name: str) -> Any:
@@ -64,17 +72,8 @@ def _users_function(name: str) -> Any:
 
 
 def _import(module: str) -> Any:
-    path = Path(module if module.endswith(".py") else f"{module.replace('.', '/')}.py")
-    if not path.is_file():
-        return importlib.import_module(module)
-    name = f"_rowmill_formatter_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path.absolute())
-    assert spec is not None
-    loaded = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with importing_from(path.absolute().parent):
-        # From its source: cached bytecode misses an edit of the same length within the same second.
-        exec(compile(path.read_bytes(), str(path.absolute()), "exec", dont_inherit=True), loaded.__dict__)
-    return loaded
+    path = module_file(module)
+    return run_module(path, f"_rowmill_formatter_{path.stem}") if path.is_file() else importlib.import_module(module)
 
 
 def _records(merged: Table, mode: Mode, formatter: Formatter) -> Iterator[dict[str, Any]]:

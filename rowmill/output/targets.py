@@ -70,6 +70,11 @@ class Targets:
         return {name for name in self.output.list() if _PART.fullmatch(name)}
 
     @property
+    def example_file(self) -> Location:
+        """The output, or a name that a part of it could have."""
+        return self.output / f"part-00000-00000000.{self.format}" if self.is_folder else self.output
+
+    @property
     def lock(self) -> Location:
         """Held while the output, its manifest or its report changes."""
         return self.output / ".rowmill-lock" if self.is_folder else self.output.parent / f".{self.output.name}.lock"
@@ -92,8 +97,7 @@ class Targets:
 
     def refuse_overlap(self, source: InputSettings, *, logs_payloads: bool) -> None:
         """The next run would otherwise read this one's output as input."""
-        outputs = [targets.output for targets in (self, self.variant("sample"), self.variant("rejected"))]
-        files = [output / f"part-00000-00000000.{self.format}" if self.is_folder else output for output in outputs]
+        files = [targets.example_file for targets in (self, self.variant("sample"), self.variant("rejected"))]
         files.append(self.store / "answers" / "model" / "0.parquet")
         if logs_payloads:
             files.append(self.beside("payloads") / "0.jsonl")

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from rowmill.executors import Progress
 from rowmill.output.publish import WrittenOutput
 from rowmill.plan import Plan
 from rowmill.report.report_data import ReportData
+from rowmill.report.spread import Spread
 from rowmill.report.survey import Survey
+from rowmill.steps import Step
 from rowmill.steps.counts import Counts
 from rowmill.steps.servers import Servers
 from rowmill.validation import Verdict
@@ -19,6 +21,7 @@ from rowmill.validation import Verdict
 @dataclass(frozen=True)
 class StageStarted:
     name: str
+    step: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Checked:
 class Planned:
     plan: Plan
     servers: Servers | None = None
+    step: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,22 @@ class InferenceEnded:
 
 
 @dataclass(frozen=True)
-class Merged:
+class StepFinished:
+    step: Step
+    rows_in: int
+    rows_out: int
     counts: Counts
+    spreads: Sequence[Spread] = ()
+
+
+@dataclass(frozen=True)
+class Assembled:
+    """The last step has given its table."""
+
+    rows: int
+    failures: Counts | None
+    """In a job with steps: its rows in which anything failed, and the errors of those that came in failed."""
+    metrics: dict[str, Any]
     survey: Survey
 
 
@@ -85,7 +103,8 @@ Event = (
     | Planned
     | Progress
     | InferenceEnded
-    | Merged
+    | StepFinished
+    | Assembled
     | OutputWritten
     | RunEnded
 )

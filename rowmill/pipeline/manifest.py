@@ -12,9 +12,7 @@ from typing import Any, Literal
 
 from rowmill.output.publish import WrittenOutput
 from rowmill.pipeline import events
-from rowmill.report.survey import Survey
 from rowmill.steps.counts import ErrorGroup, RowCounts, TokenCounts
-from rowmill.steps.servers import Servers
 from rowmill.validation import CheckResult
 
 FORMAT = 1
@@ -22,8 +20,8 @@ _PACKAGES = ("rowmill", "prefect", "great-expectations", "pyarrow", "duckdb")
 # Any other section without a value is left out: its stage was not reached, or it does not apply.
 _NULLABLE = ("limit", "report", "output")
 
-Status = Literal["published", "finished", "refused", "rejected", "failed", "stopped"]
-"""`finished` is for a run from Python that has no output to publish."""
+Status = Literal["published", "finished", "refused", "rejected", "failed", "stopped", "partial"]
+"""`finished` is for a run from Python that has no output to publish, and `partial` for an export."""
 
 
 def _now() -> str:
@@ -34,7 +32,8 @@ def _now() -> str:
 class ModelInfo:
     name: str | None
     revision: str | None
-    engine: str
+    engine: str | None
+    """None when no step asks a model."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,25 @@ class ChunkCounts:
     cached: int
 
 
+@dataclass(frozen=True)
+class StepInfo:
+    name: str
+    kind: str
+    """A table step's kind, or a model step's mode."""
+    rows_in: int
+    rows_out: int
+    skipped: int
+    failed: int
+    cached: int
+    inferred: int
+    empty: int
+    unanswered: int
+    model: ModelInfo | None
+    loaded_model: bool
+    """Whether it had to load its model."""
+    tokens: TokenCounts
+
+
 @dataclass(kw_only=True)
 class Manifest:
     status: Status | None = None
@@ -89,7 +107,11 @@ class Manifest:
     answered_by: list[ServerInfo] | None = None
     cluster: dict[str, int] | None = None
     chunks: ChunkCounts | None = None
+    steps: list[StepInfo] = field(default_factory=list)
+    metrics: dict[str, Any] | None = None
     rows: RowCounts | None = None
+    unanswered: int | None = None
+    """The rows of an export that still lack an answer."""
     tokens: TokenCounts | None = None
     errors: dict[str, ErrorGroup] | None = None
     output: WrittenOutput | None = None
@@ -110,43 +132,6 @@ class Manifest:
             if output["parts"] is None:
                 del output["parts"]
         return json.loads(json.dumps(sections))
-
-
-class Recorder:
-    """Fills in a manifest from a run's events, and keeps what only the report shows."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest
-        self.survey = Survey()
-        self.timeline: list[tuple[float, int, int]] = []
-        self._servers: Servers | None = None
-
-    def record(self, event: events.Event) -> None:
-        manifest = self.manifest
-        match event:
-            case events.StageFinished(name, seconds):
-                manifest.timings[name] = round(seconds, 3)
-            case events.InputRead():
-                manifest.input = event
-            case events.Checked(side, verdict):
-                manifest.checks[side] = verdict.results
-            case events.Planned(plan, servers):
-                manifest.store, self._servers = replace(manifest.store, tag=plan.tag), servers
-            case events.InferenceEnded(plan, progress, cluster, cached_chunks):
-                if self._servers:
-                    answered = self._servers.with_own(progress.answered).items()
-                    manifest.answered_by = [ServerInfo(by.urls, by.model_roots, answers) for by, answers in answered]
-                manifest.requests = RequestCounts(plan.requests, asked=progress.done, retries=progress.retries)
-                manifest.timings["engine_start"] = round(progress.engine_start_seconds, 3)
-                manifest.cluster, self.timeline = cluster, progress.timeline
-                if cached_chunks is not None:
-                    manifest.chunks = ChunkCounts(total=len(plan.chunks), cached=cached_chunks)
-            case events.Merged(counts, survey):
-                manifest.rows, manifest.tokens, manifest.errors = counts.rows, counts.tokens, counts.errors
-                self.survey = survey
-            case events.OutputWritten(output, neutralised_cells, seconds):
-                manifest.output, manifest.neutralised_cells = output, neutralised_cells
-                manifest.timings["publish"] = round(seconds, 3)
 
 
 def versions(engine_packages: Iterable[str]) -> dict[str, str]:

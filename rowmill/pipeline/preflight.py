@@ -1,14 +1,27 @@
-"""What only the later stages use is tried before a model loads, so that a typo there costs no GPU time."""
+"""The whole job is tried on a table with no rows before a model loads, so that a typo costs no GPU time."""
 
-import pyarrow as pa
+from collections.abc import Sequence
 
-from rowmill.job.settings import CheckSettings, OutputSettings
+from rowmill.data import Table, first_rows
+from rowmill.job.settings import CheckSettings
+from rowmill.output.destination import Destination
 from rowmill.output.formatters import load_formatter
-from rowmill.steps import ModelStep
+from rowmill.pipeline.assembly import Assembly
+from rowmill.steps import Step
+from rowmill.steps.base import naming
 from rowmill.validation import validate_checks
 
 
-def preflight(schema: pa.Schema, step: ModelStep, checks: CheckSettings, output: OutputSettings) -> None:
+def preflight(
+    table: Table, steps: Sequence[Step], assembly: Assembly, checks: CheckSettings, destination: Destination
+) -> None:
     """Raises BadJob or InputRefused."""
-    load_formatter(output, step.mode(schema))
-    validate_checks(checks, step.output_schema(schema))
+    table = first_rows(table, 0, destination.scratch)
+    for step in steps:
+        with naming(step.name):
+            table = step.rehearse(table)
+    table = assembly.whole(table)
+    assembly.metrics.compute(table)
+    assembly.published(table)
+    load_formatter(destination.settings, assembly.mode_to_format())
+    validate_checks(checks, table.schema)

@@ -1,19 +1,24 @@
-"""A run up to its plan, without a model."""
+"""A run without a model: each step's plan, as far as the stored answers of those before it allow."""
 
 from dataclasses import replace
+from itertools import islice
 
+from rowmill._util.humanize import count
 from rowmill.data import Table
 from rowmill.engines.tokens import TokenCounter
 from rowmill.job.job import Job
+from rowmill.job.steps import model_jobs
 from rowmill.modes import Mode
 from rowmill.pipeline import events, stages
+from rowmill.pipeline.manifest import StepInfo
+from rowmill.pipeline.options import RunOptions
 from rowmill.pipeline.reporting import refuse_unwritable_output
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.run import open_run
 from rowmill.plan import Plan
 from rowmill.plan.estimate import estimate
 from rowmill.plan.render import render_row
-from rowmill.report.preview import Preview, ShownRequest, TokenEstimate
-from rowmill.steps import ModelStep
+from rowmill.report.preview import Preview, ShownRequest, StepPreview, TokenEstimate
+from rowmill.steps import ModelStep, TableStep
 from rowmill.types import EMPTY, Failure
 
 
@@ -23,35 +28,76 @@ def preview(job: Job, options: RunOptions, show: int) -> Preview:
         targets = run.destination.targets
         if targets and targets.output.is_local:  # Trying a bucket would write to it.
             refuse_unwritable_output(targets)
-        table = stages.ingest(run.input, run.step.wanted_columns, run.limit, run.scratch)
-        table = stages.check_input(table, run.input.name, run.step, run.checks, run.destination.settings)
-        plan = stages.plan(table, run.step)
-        mode = run.step.mode(table.schema)
+        table = stages.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
+        table = stages.check_input(table, run.input.name, run.steps, run.assembly, run.checks, run.destination)
+        manifest, rows = run.recorder.manifest, table.rows
+        steps = [_table_step(run.where, manifest.steps[0])] if run.where else []
+        jobs = model_jobs(job)
+        for step in run.steps:
+            if isinstance(step, ModelStep):
+                plan = stages.plan(table, step)
+                steps.append(_model_step(step, plan, next(jobs), show))
+                if step is not run.steps[-1]:
+                    table = stages.merge(table, plan, step)
+            else:
+                table = stages.transform(table, step)
+                steps.append(_table_step(step, manifest.steps[-1]))
+        only = None if run.has_steps else steps[-1]
         return Preview(
-            rows=plan.rows,
-            requests=plan.requests,
-            stored=plan.requests - plan.missing,
-            to_ask=plan.missing,
-            empty=plan.empty,
-            invalid=plan.failed,
-            prompts=_first_requests(table, mode, show),
-            checks=list(run.recorder.manifest.checks["input"]),
-            tokens=_estimate_tokens(table, plan, run.step, mode) if plan.missing else None,
-            advice=mode.advice(table),
+            rows=rows,
+            requests=sum(step.requests for step in steps),
+            stored=sum(step.stored for step in steps),
+            to_ask=sum(step.to_ask for step in steps),
+            empty=sum(step.empty for step in steps),
+            invalid=max(step.invalid for step in steps),
+            prompts=[request for step in steps for request in step.prompts],
+            checks=list(manifest.checks["input"]),
+            tokens=only.tokens if only else None,
+            advice=only.advice if only else None,
             output=str(targets.output) if targets else None,
-            _engine=run.step.describe(),
-            _plan=plan.describe(),
-            _prices=(job.input_price, job.output_price),
+            steps=steps,
         )
 
 
-def _first_requests(table: Table, mode: Mode, show: int) -> list[ShownRequest]:
+def _table_step(step: TableStep, info: StepInfo) -> StepPreview:
+    waiting = f" {info.unanswered:,} of them wait for an earlier step." if info.unanswered else ""
+    outcome = f"{count(info.rows_in, 'row')} in, {info.rows_out:,} out"
+    outcome += f", {info.failed:,} failed.{waiting}" if info.failed else f".{waiting}"
+    return StepPreview(
+        step.name, info.rows_in, step.describe(), invalid=info.failed, waiting=info.unanswered, _outcome=outcome
+    )
+
+
+def _model_step(step: ModelStep, plan: Plan, job: Job, show: int) -> StepPreview:
+    table = step.planned
+    mode = step.mode(table.schema)
+    return StepPreview(
+        step.name,
+        plan.rows,
+        step.describe(),
+        requests=plan.requests,
+        stored=plan.requests - plan.missing,
+        to_ask=plan.missing,
+        empty=plan.empty,
+        invalid=plan.failed,
+        waiting=plan.waiting,
+        prompts=_first_requests(table, mode, show, only_asked=step.name is not None),
+        tokens=_estimate_tokens(table, plan, step, mode) if plan.missing else None,
+        advice=mode.advice(table) if plan.requests and not plan.waiting else None,
+        _asks_later=plan.waiting > 0,
+        _outcome=plan.describe(is_one_of_steps=step.name is not None),
+        _prices=(job.input_price, job.output_price),
+    )
+
+
+def _first_requests(table: Table, mode: Mode, show: int, *, only_asked: bool) -> list[ShownRequest]:
     shown: list[ShownRequest] = []
     for partition in table.partitions(mode.columns):
-        wanted = min(show - len(shown), len(partition))
-        if not wanted:
+        if len(shown) == show:
             break
-        for index, record in enumerate(mode.records(partition.slice(0, wanted))):
+        indexes = (index for index in range(len(partition)) if not (only_asked and index in partition.failures))
+        for index in islice(indexes, show - len(shown)):
+            [record] = mode.records(partition.slice(index, index + 1))
             request = partition.failures.get(index) or render_row(mode, record)
             if isinstance(request, Failure):
                 parts = [("not sent", request.detail if request == EMPTY else str(request))]

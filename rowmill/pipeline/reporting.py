@@ -5,18 +5,23 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
+from dataclasses import asdict
+from functools import partial
 
 from rowmill._util.files import Location
+from rowmill._util.humanize import printable
 from rowmill._util.secrets import redact
 from rowmill.errors import InputRefused, OutputRejected, RowmillError
 from rowmill.output.permissions import protect_store, refuse_unwritable
 from rowmill.output.publish import write_report
 from rowmill.output.targets import Targets
 from rowmill.pipeline import events
-from rowmill.pipeline.manifest import Recorder, Status
+from rowmill.pipeline.manifest import Status
+from rowmill.pipeline.recorder import Recorder, same_answer_warnings
 from rowmill.pipeline.run import Run, explaining_scratch_errors
 from rowmill.report.page import REPORT, UNPUBLISHED_REPORT, to_html
 from rowmill.report.report_data import ReportData
+from rowmill.report.steps import step_line
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +35,9 @@ def reporting(run: Run) -> Iterator[None]:
         protect_store(targets, is_named=bool(run.destination.settings.store))
         # Publishing removes the old report, whose permissions the new one is to keep.
         old_reports = [targets.beside(REPORT).as_private_as(targets.beside(REPORT))]
-    log.info("%s", run.step.describe())
-    with events.listening(run.recorder.record), events.listening(_log):
+    if not run.has_steps:
+        log.info("%s", run.steps[0].describe())
+    with events.listening(run.recorder.record), events.listening(partial(_log, run)):
         try:
             with explaining_scratch_errors(run.scratch):
                 yield
@@ -53,10 +59,18 @@ def seconds_to_wait(error: BaseException | None) -> float:
     return 15 if isinstance(error, Exception) else 2
 
 
-def _log(event: events.Event) -> None:
+def _log(run: Run, event: events.Event) -> None:
     match event:
-        case events.Planned(plan):
-            log.info("%s", plan.describe())
+        case events.StageStarted("plan" | "transform", str(name)):
+            number, step = next((at, step) for at, step in enumerate(run.steps, 1) if step.name == name)
+            log.info("Step %d of %d, %s: %s", number, len(run.steps), name, step.describe())
+        case events.Planned(plan, _, name):
+            log.info("%s%s", f"{name}: " if name else "", plan.describe(is_one_of_steps=name is not None))
+        case events.StepFinished(step):
+            if step.name:
+                log.info("%s", step_line(asdict(run.recorder.manifest.steps[-1])))
+            for warning in same_answer_warnings(event):
+                log.warning("%s", printable(warning))
         case events.Checked(side, verdict) if verdict.passed and verdict.describe():
             log.warning("The %s breaks checks that do not block:\n%s", side, verdict.describe())
 
@@ -67,7 +81,8 @@ def _end(recorder: Recorder, targets: Targets | None, old_reports: list[Location
         return
     try:
         manifest = recorder.manifest.ended(_status(error)).to_dict()
-        report = ReportData(manifest, targets.output.url, _explain(error), recorder.survey, recorder.timeline)
+        seen = (recorder.survey, recorder.timelines, recorder.spreads, recorder.warnings)
+        report = ReportData(manifest, targets.output.url, _explain(error), *seen)
         place = targets.beside(UNPUBLISHED_REPORT if error else REPORT).as_private_as(*old_reports)
         events.emit(events.RunEnded(report, _write_report(report, place, targets, seconds_to_wait(error))))
     except Exception as failure:

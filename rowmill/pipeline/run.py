@@ -2,54 +2,34 @@
 
 import posixpath
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 
 from rowmill._util import secrets
 from rowmill._util.files import Location
 from rowmill._util.scratch import scratch_folder
-from rowmill.engines import create_engine, engine_class
-from rowmill.engines.pinning import pin_model
-from rowmill.errors import BadJob, ScratchError, StorageError
-from rowmill.executors import Assignment
-from rowmill.executors.ray.sizing import check_cluster
+from rowmill.errors import ScratchError, StorageError
 from rowmill.job import split
 from rowmill.job.dates import dated, with_steady_store
 from rowmill.job.job import Job
 from rowmill.job.settings import CheckSettings, InputSettings
+from rowmill.job.steps import model_jobs
 from rowmill.output.destination import Destination
 from rowmill.output.formatters import has_users_formatter
 from rowmill.output.targets import STORE, Targets
-from rowmill.pipeline.manifest import Manifest, ModelInfo, Recorder, StoreInfo, versions
+from rowmill.pipeline.assembly import Assembly
+from rowmill.pipeline.manifest import Manifest, ModelInfo, StoreInfo, versions
+from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.recorder import Recorder
+from rowmill.pipeline.step_builder import StepBuilder
 from rowmill.report.page import REPORT
-from rowmill.steps import ModelStep
-from rowmill.store import ModelCache, Store
-from rowmill.store.fresh import Fresh, is_resuming
-from rowmill.store.gc_roots import GcRoot
-from rowmill.store.ledger import Ledger
-from rowmill.store.store import HeldNotes, digest_of
+from rowmill.steps import ModelStep, Step, TableStep
+from rowmill.store import Store
+from rowmill.store.store import digest_of
 from rowmill.store.tags import Tags
 from rowmill.validation import preload
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    limit: int | None = None
-    fresh: bool = False
-    retry_invalid: bool = False
-    keep_warm: bool = False
-    when: datetime | None = None
-    """What `{date}` stands for. Default: now."""
-    publish: bool = True
-    """False when the rows only go back to a Python caller."""
-    read_only: bool = False
-    ignore_store: bool = False
-    """Plans as if no answer were stored."""
-    run_id: str | None = None
-    """Runs with one id share one `fresh`: the attempts of a flow run, and its sample and the rest."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +39,19 @@ class Run:
     input: InputSettings
     limit: int | None
     checks: CheckSettings
-    step: ModelStep
+    wanted_columns: list[str]
+    """The input's columns that the job names, as it spells them."""
+    where: TableStep | None
+    steps: list[ModelStep | TableStep]
+    assembly: Assembly
     destination: Destination
     recorder: Recorder
     scratch: Path
+
+    @property
+    def has_steps(self) -> bool:
+        """If not, the job itself is the one model step."""
+        return self.steps[0].name is not None
 
 
 @contextmanager
@@ -85,8 +74,14 @@ def open_run(
             raise StorageError(f"scratch: {error}. Set scratch to a folder that can be written.") from error
         with explaining_scratch_errors(scratch):
             run = _prepare(job, options, scratch)
-            stack.push(lambda kind, error, traceback: run.destination.ledger.close(error))
+            stack.push(lambda kind, error, traceback: _close(run.steps, error))
             yield run
+
+
+def _close(steps: Sequence[Step], error: BaseException | None) -> None:
+    for step in steps:
+        if isinstance(step, ModelStep):
+            step.close(error)
 
 
 @contextmanager
@@ -105,7 +100,8 @@ def targets_of(job: Job) -> Targets:
 
 
 def refuse_overlap(job: Job) -> None:
-    targets_of(job).refuse_overlap(split.input_settings(job), logs_payloads=job.payload_log != "off")
+    logs_payloads = any(one.payload_log != "off" for one in model_jobs(job))
+    targets_of(job).refuse_overlap(split.input_settings(job), logs_payloads=logs_payloads)
 
 
 def _prepare(written: Job, options: RunOptions, scratch: Path) -> Run:
@@ -115,62 +111,55 @@ def _prepare(written: Job, options: RunOptions, scratch: Path) -> Run:
         refuse_overlap(job)
         store = Store(targets.store, read_only=options.read_only)
     else:
-        if job.payload_log != "off":
-            raise BadJob("payload_log: it is written beside the output, and there is none. Set output.")
         lineage, targets = _lineage_without_output(job), None
         store = Store(Location.of(written.store or STORE, job.storage_options), read_only=options.read_only)
-    if options.keep_warm and job.cluster.address:
-        raise BadJob("keep_warm: a cluster's replicas end with their run. Remove keep_warm, or cluster.address.")
-    store.create()
 
     is_sample = options.limit is not None
     if targets and is_sample:
         targets = targets.variant("sample")
     output, run_id = _name_of(targets) if targets else lineage, options.run_id or uuid.uuid4().hex
+    store.create()
     tags = Tags(store, lineage)
-    fresh = options.fresh and (is_sample or not tags.unfinished)
+    builder = StepBuilder(job, options, run_id, store, tags, targets, output, scratch)
+    where, steps = builder.where(), builder.steps()
+    models = [step for step in steps if isinstance(step, ModelStep)]
 
-    engine_settings = split.engine_settings(job, keep_warm=options.keep_warm)
-    model, moved_pins = pin_model(engine_settings, store), HeldNotes(store)
-    is_from_hub = engine_class(model.engine).loads_weights and not model.is_folder
-    if fresh and is_from_hub and not is_resuming(store.model_cache(model), output, run_id):
-        model = pin_model(engine_settings, moved_pins, move=True)
-    engine = create_engine(engine_settings, model)  # Refuses the options that it cannot honour.
-    check_cluster(job.cluster, model.engine, engine_settings.given_options)
-
-    cache = ModelCache(Location.of(scratch / "empty")) if options.ignore_store else store.model_cache(model)
-    ledger = Ledger(
-        tags,
-        Fresh(wanted=fresh, output=output, run_id=run_id, is_sample=is_sample, moved_pins=moved_pins),
-        GcRoot(store, cache, output),
-        is_sample=is_sample,
-        writes=not options.read_only,
-    )
-    destination = Destination(
-        split.output_settings(job), targets, store, cache, lineage, ledger, is_sample, scratch / "output"
-    )
-    assignment = Assignment(
-        engine=engine_settings,
-        model=model,
-        settings=split.executor_settings(job),
-        cache=cache,
-        scratch=scratch / "step",
-        payload_log=targets.beside("payloads") if targets and job.payload_log != "off" else None,
-    )
-    planning = split.plan_settings(job, retry_invalid=options.retry_invalid)
-    step = ModelStep(replace(split.mode_settings(job), is_sample=is_sample), planning, assignment, ledger)
+    source, settings = split.input_settings(job), split.output_settings(job)
+    assembly = Assembly(steps, settings, source.name, scratch / "output")
+    caches, ledgers = tuple(step.assignment.cache for step in models), tuple(step.ledger for step in models)
+    first = models[0].assignment.model if models else None
     manifest = Manifest(
         job=job.model_dump(mode="json"),
         limit=options.limit,
-        model=ModelInfo(model.name, model.revision, model.engine),
+        model=ModelInfo(first.name, first.revision, first.engine) if first else ModelInfo(None, None, None),
         store=StoreInfo(store.root.url, tags.current),
-        versions=versions(engine.packages),
+        versions=versions(builder.packages),
         report=targets.beside(REPORT).url if targets else None,
     )
-    any_column = not step.reads_only_wanted_columns or has_users_formatter(destination.settings)
-    source = replace(split.input_settings(job), any_column_may_be_used=any_column)
-    checks = replace(split.check_settings(job), is_sample=is_sample)
-    return Run(source, options.limit, checks, step, destination, Recorder(manifest), scratch)
+    any_column = has_users_formatter(settings) or not all(step.reads_only_wanted_columns for step in models)
+    # In memory, a wanted column must hold values that a request could. A selected one need not.
+    also_wanted = [*assembly.metrics.wanted_columns, *([] if source.in_memory else job.select)]
+    return Run(
+        input=replace(source, any_column_may_be_used=any_column),
+        limit=options.limit,
+        checks=replace(split.check_settings(job), is_sample=is_sample),
+        wanted_columns=_wanted_columns([*filter(None, [where]), *steps], also_wanted),
+        where=where,
+        steps=steps,
+        assembly=assembly,
+        destination=Destination(settings, targets, store, caches, lineage, ledgers, is_sample, scratch / "output"),
+        recorder=Recorder(manifest),
+        scratch=scratch,
+    )
+
+
+def _wanted_columns(steps: Sequence[Step], at_the_end: Sequence[str]) -> list[str]:
+    wanted: list[str] = []
+    added: set[str] = set()
+    for step in steps:
+        wanted += [name for name in step.wanted_columns if name.lower() not in added]
+        added.update(map(str.lower, step.added_names))
+    return wanted + [name for name in at_the_end if name.lower() not in {*added, "row_error"}]
 
 
 def _name_of(targets: Targets) -> str:
@@ -183,4 +172,7 @@ def _name_of(targets: Targets) -> str:
 
 def _lineage_without_output(job: Job) -> str:
     """What stands in for the output's name."""
-    return f"python:{digest_of([job.model, job.mode, job.system, job.prompt, job.input_column])[:16]}"
+    parts: list[object] = [job.model, job.mode, job.system, job.prompt, job.input_column]
+    if job.steps or job.messages:
+        parts.append(job.model_dump(mode="json", include={"steps", "messages"}))
+    return f"python:{digest_of(parts)[:16]}"

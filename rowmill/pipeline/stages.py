@@ -16,23 +16,28 @@ from rowmill._util.secrets import redact_error
 from rowmill.data import Table
 from rowmill.errors import InputRefused, OutputRejected, ScratchError, StorageError
 from rowmill.executors.driver import ChunkRunner, run_plan
-from rowmill.job.settings import CheckSettings, InputSettings, OutputSettings
+from rowmill.job.settings import CheckSettings, InputSettings
 from rowmill.output.destination import Destination, Output
 from rowmill.output.publish import WrittenOutput, publish_files
 from rowmill.output.targets import Targets
 from rowmill.pipeline import events
+from rowmill.pipeline.assembly import Assembly
 from rowmill.pipeline.events import emit
-from rowmill.pipeline.manifest import Recorder, Status
+from rowmill.pipeline.manifest import Status
 from rowmill.pipeline.preflight import preflight
+from rowmill.pipeline.recorder import Recorder
 from rowmill.plan import Plan
 from rowmill.report.page import REPORT, UNPUBLISHED_REPORT
-from rowmill.report.survey import Survey, survey
-from rowmill.steps import ModelStep
-from rowmill.store.compaction import compact
+from rowmill.report.spread import spreads
+from rowmill.report.survey import Survey
+from rowmill.steps import ModelStep, Step, TableStep
+from rowmill.steps.base import naming
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_FIRST_ROWS_FOR_WHERE = 10_000
 
 
 def _stage(function: Callable[P, T]) -> Callable[P, T]:
@@ -40,10 +45,13 @@ def _stage(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def timed(*args: P.args, **kwargs: P.kwargs) -> T:
-        emit(events.StageStarted(name))
+        step = next((argument.name for argument in args if isinstance(argument, Step)), None)
+        step = None if name == "ingest" else step
+        emit(events.StageStarted(name, step))
         began = time.monotonic()
         try:
-            result = function(*args, **kwargs)
+            with naming(step):
+                result = function(*args, **kwargs)
         except (OSError, duckdb.IOException) as error:
             raise ScratchError(f"{name.replace('_', ' ')}: {error}") from error
         except Exception as error:
@@ -56,16 +64,34 @@ def _stage(function: Callable[P, T]) -> Callable[P, T]:
 
 
 @_stage
-def ingest(source: InputSettings, columns: Sequence[str], limit: int | None, scratch: Path) -> Table:
-    table = data.ingest(source, scratch / "input", limit=limit, columns=columns)
+def ingest(
+    source: InputSettings, columns: Sequence[str], limit: int | None, scratch: Path, where: TableStep | None = None
+) -> Table:
+    """`limit` counts the rows that `where` keeps."""
+    folder = scratch / "input"
+    if where is None:
+        table = data.ingest(source, folder, limit=limit, columns=columns)
+        emit(events.InputRead(source.name, table.files, table.digest))
+        return table
+    # A file is read again, and further, until it gives enough. A stream could not be.
+    rows = None if limit is None or source.in_memory else max(limit, _FIRST_ROWS_FOR_WHERE)
+    while True:
+        read = data.ingest(source, folder, limit=rows, columns=columns)
+        table, counts = where.apply(read)
+        if rows is None or limit is None or read.rows < rows or table.rows >= limit:
+            break
+        rows *= 10
     emit(events.InputRead(source.name, table.files, table.digest))
-    return table
+    emit(events.StepFinished(where, read.rows, table.rows, counts))
+    return table if limit is None else data.first_rows(table, limit, folder)
 
 
 @_stage
-def check_input(table: Table, name: str, step: ModelStep, checks: CheckSettings, output: OutputSettings) -> Table:
+def check_input(
+    table: Table, name: str, steps: Sequence[Step], assembly: Assembly, checks: CheckSettings, destination: Destination
+) -> Table:
     """Returns the table with the rows that `on_invalid: mark` marked. `name` is the input's."""
-    preflight(table.schema, step, checks, output)
+    preflight(table, steps, assembly, checks, destination)
     verdict, table = validation.check_input(checks, table)
     emit(events.Checked("input", verdict))
     if not verdict.passed:
@@ -79,7 +105,7 @@ def check_input(table: Table, name: str, step: ModelStep, checks: CheckSettings,
 @_stage
 def plan(table: Table, step: ModelStep) -> Plan:
     made = step.plan(table)
-    emit(events.Planned(made, step.servers))
+    emit(events.Planned(made, step.servers, step.name))
     return made
 
 
@@ -96,16 +122,35 @@ def infer(plan: Plan, step: ModelStep, runner: ChunkRunner | None = None) -> Non
 
 
 @_stage
-def merge(table: Table, plan: Plan, step: ModelStep, destination: Destination) -> Output:
-    mode = step.mode(table.schema)
+def merge(table: Table, plan: Plan, step: ModelStep) -> Table:
     merged, counts = step.merge(table, plan)
+    columns = [field.name for field in step.last_mode.fields]
+    emit(events.StepFinished(step, table.rows, merged.rows, counts, _for_report(spreads, merged, columns) or ()))
+    return merged
+
+
+@_stage
+def transform(table: Table, step: TableStep) -> Table:
+    made, counts = step.apply(table)
+    seen = _for_report(spreads, made, [step.name]) if step.kind == "compute" else None
+    emit(events.StepFinished(step, table.rows, made.rows, counts, seen or ()))
+    return made
+
+
+@_stage
+def assemble(table: Table, assembly: Assembly, destination: Destination) -> Output:
+    whole = assembly.whole(table)
+    seen = _for_report(assembly.survey, whole) or Survey()
+    emit(events.Assembled(whole.rows, assembly.failures(whole), assembly.metrics.compute(whole), seen))
+    return destination.prepare(whole, assembly.published(whole), assembly.mode_to_format())
+
+
+def _for_report(look: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
     try:
-        seen = survey(merged, mode.columns or table.schema.names, mode.settings.output_column)
+        return look(*args, **kwargs)
     except Exception as error:  # No value in a row may cost the run for the sake of its report.
-        log.warning("The report will lack its sample rows: %s", error)
-        seen = Survey()
-    emit(events.Merged(counts, seen))
-    return destination.prepare(merged, mode)
+        log.warning("The report will lack some of its rows or answers: %s", error)
+        return None
 
 
 @_stage
@@ -123,7 +168,7 @@ def check_output(output: Output, checks: CheckSettings, destination: Destination
     else:
         cause = "The output breaks its checks."
         remedy += " To get the rows as they are, pass max_failed_fraction=1 and no output checks."
-    compact(destination.cache)
+    destination.compact()
     raise OutputRejected(f"{cause}\n{verdict.describe()}\n{remedy}")
 
 
@@ -131,7 +176,7 @@ def check_output(output: Output, checks: CheckSettings, destination: Destination
 def publish(output: Output, destination: Destination, recorder: Recorder) -> dict[str, Any]:
     """Returns the manifest."""
     if destination.targets:
-        manifest = _write(output, destination.targets, destination.targets.beside(REPORT), recorder, "published")
+        manifest = write_output(output, destination.targets, destination.targets.beside(REPORT), recorder, "published")
     else:
         manifest = recorder.manifest.ended("finished").to_dict()
     destination.tidy_after_publishing()
@@ -143,7 +188,7 @@ def _keep_rejected(output: Output, targets: Targets, recorder: Recorder) -> str:
     aside, report = targets.variant("rejected"), targets.beside(UNPUBLISHED_REPORT)
     recorder.manifest.report = report.url
     try:
-        _write(output, aside, report, recorder, "rejected")
+        write_output(output, aside, report, recorder, "rejected")
     except StorageError as error:  # As when only the output folder itself can be written. The verdict matters more.
         log.warning("%s", error)
         recorder.manifest.output = None
@@ -151,7 +196,10 @@ def _keep_rejected(output: Output, targets: Targets, recorder: Recorder) -> str:
     return f"It is kept in {aside.output}."
 
 
-def _write(output: Output, targets: Targets, report: Location, recorder: Recorder, status: Status) -> dict[str, Any]:
+def write_output(
+    output: Output, targets: Targets, report: Location, recorder: Recorder, status: Status
+) -> dict[str, Any]:
+    """Returns the manifest. The old `report` is removed."""
     began = time.monotonic()
 
     def describe(written: WrittenOutput) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from rowmill.errors import BadJob
 from rowmill.job.job import Job
 from rowmill.job.split import engine_settings
 from rowmill.pipeline import stages
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.run import open_run
+from rowmill.steps import ModelStep
 from rowmill.types import Request
 
 log = logging.getLogger(__name__)
@@ -22,12 +24,16 @@ _LONGEST_ROWS, _TYPICAL_ROWS = 256, 1024
 
 
 def tune_job(job: Job, max_batch_size: int = 1024, seconds: float = 5) -> dict[str, Any]:
+    if job.steps:
+        raise BadJob("steps: tune times one model. Give it a job with only the fields of the step to be tuned.")
     if (engine := choose_engine(engine_settings(job))) != "transformers":
         raise BadJob(f"engine: {engine} makes its own batches, so there is none to tune. Set it to transformers.")
     with open_run(job, RunOptions(read_only=True, ignore_store=True)) as run, ExitStack() as stack:
-        table = stages.ingest(run.input, run.step.wanted_columns, run.limit, run.scratch)
-        longest, typical = _sample(stages.plan(table, run.step).missing_requests())
-        assignment = run.step.assignment
+        [step] = run.steps
+        assert isinstance(step, ModelStep)
+        table = stages.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
+        longest, typical = _sample(stages.plan(table, step).missing_requests())
+        assignment = step.assignment
         tuner = stack.enter_context(closing(Tuner(assignment.engine, assignment.model, longest, typical)))
         largest = tuner.largest(max_batch_size)
         timings = []

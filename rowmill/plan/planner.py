@@ -72,6 +72,8 @@ class Plan:
     tag: str
     rows: int
     empty: int
+    skipped: int
+    waiting: int
     failed: int
 
     @property
@@ -91,40 +93,45 @@ class Plan:
             if chunk:
                 yield from chunk.requests()
 
-    def describe(self) -> str:
+    def describe(self, *, is_one_of_steps: bool = False) -> str:
         counts = {
             "to ask": self.missing,
             "in the store": self.requests - self.missing,
-            "repeated": self.rows - self.requests - self.empty - self.failed,
+            "repeated": self.rows - self.requests - self.empty - self.skipped - self.waiting - self.failed,
             "empty": self.empty,
-            "invalid": self.failed,
+            "skipped": self.skipped,
+            "waiting for an earlier step": self.waiting,
+            "failed" if is_one_of_steps else "invalid": self.failed,
         }
         parts = [f"{number:,} {name}" for name, number in counts.items() if number or name == "to ask"]
         return f"{count(self.rows, 'row')}: {', '.join(parts)}."
 
 
 def make_plan(table: Table, mode: Mode, index: Index, ledger: Ledger, settings: PlanSettings, folder: Path) -> Plan:
-    """Raises InputRefused when there is no row to ask."""
+    """Raises InputRefused when a job of one step has rows, and none of them can be asked."""
     folder.mkdir(parents=True, exist_ok=True)
     notes = index.copy_notes()
     index.refresh()
     candidates = ledger.tags.candidates
-    tag = find_tag(table, mode, index, candidates, folder) if candidates else ledger.tags.current
+    if ledger.tags.chosen is None:
+        ledger.tags.chosen = find_tag(table, mode, index, candidates, folder) if candidates else ledger.tags.current
+    tag = ledger.tags.chosen
     rendered = render_table(table, mode, key_prefix(mode, tag), folder)
-    _refuse_nothing_to_ask(table, rendered, mode.settings.input.name, settings.max_failed_fraction)
+    _refuse_nothing_to_ask(table, rendered, mode.settings.input.name, settings)
     seeds = Seeds.of(mode.settings.requests.sampling, tag)
     chunk_rows = settings.chunk_rows or default_chunk_rows(rendered.requests, on_cluster=settings.on_cluster)
     requests = _DistinctRequests(rendered, mode, index, retry_invalid=settings.retry_invalid)
     with sql.connect(folder) as database:
         _load_keyed_requests(rendered, database)
-        ledger.fresh.plan(index, notes, database)
+        if rendered.requests:
+            ledger.fresh.plan(index, notes, database)
         index.load(database, mode.wanted)
         chunks = cut_into_chunks(requests.ordered(database), chunk_rows, folder, str(mode.max_tokens).encode(), seeds)
     (folder / "requests.parquet").unlink()
     canary = answered = None
     if requests.first_cached is not None:
         answered = write_chunk("answered", folder / "answered.arrow", requests.first_cached, seeds)
-    elif settings.max_failed_fraction < 1:
+    elif settings.max_failed_fraction < 1 and rendered.requests > _rows_that_may_fail(table, settings):
         canary, chunks = take_canary(chunks, folder)
     return Plan(
         folder=folder,
@@ -138,19 +145,26 @@ def make_plan(table: Table, mode: Mode, index: Index, ledger: Ledger, settings: 
         tag=tag,
         rows=table.rows,
         empty=rendered.empty,
+        skipped=rendered.skipped,
+        waiting=rendered.waiting,
         failed=rendered.failed,
     )
 
 
-def _refuse_nothing_to_ask(table: Table, rendered: Rendered, input_name: str, max_failed_fraction: float) -> None:
+def _rows_that_may_fail(table: Table, settings: PlanSettings) -> float:
+    """A step that asks so few of its rows needs no canary, whose failure would stop a run that can be published."""
+    return settings.max_failed_fraction * table.rows if settings.is_one_of_steps else 0
+
+
+def _refuse_nothing_to_ask(table: Table, rendered: Rendered, input_name: str, settings: PlanSettings) -> None:
     first = None
     if rendered.first_failure:
         row, failure = rendered.first_failure
         first = f"{table.place(row)}: {failure}"
-    if not rendered.requests:
+    if not rendered.requests and table.rows and not settings.is_one_of_steps:
         cause = f"The first is {first}" if first else "The columns that the job uses are empty in every row"
         raise InputRefused(f"{input_name}: there is no row to ask. {cause}. Fix the input or the job.")
-    if rendered.failed > max_failed_fraction * table.rows:
+    if rendered.failed > settings.max_failed_fraction * table.rows:
         log.warning(
             "%s rows cannot be asked, more than checks.max_failed_fraction allows: answers will be stored, "
             "but not published. The first is %s",

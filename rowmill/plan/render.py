@@ -15,7 +15,7 @@ from rowmill.data import Partition, Table
 from rowmill.errors import RowError
 from rowmill.modes import Mode, PlainRequests, RenderedRequest
 from rowmill.plan.keys import key_of, plain_key
-from rowmill.types import EMPTY, Failure
+from rowmill.types import EMPTY, SKIPPED, Failure
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,9 @@ class Rendered:
     folder: Path
     requests: int = 0
     empty: int = 0
+    skipped: int = 0
+    waiting: int = 0
+    """Rows that need an answer which an earlier step does not have yet."""
     failed: int = 0
     first_failure: tuple[int, Failure] | None = None
     any_sampled: bool = False
@@ -124,6 +127,10 @@ class _Renderer:
     def _count_unasked(self, row: int, failure: Failure) -> None:
         if failure == EMPTY:
             self.totals.empty += 1
+        elif failure == SKIPPED:
+            self.totals.skipped += 1
+        elif failure.is_unanswered:
+            self.totals.waiting += 1
         else:
             self.totals.failed += 1
             self.totals.first_failure = self.totals.first_failure or (row, failure)

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rowmill._util.secrets import redact
 from rowmill.report.report_data import ReportData
+from rowmill.report.spread import Spread
+from rowmill.report.steps import steps_table
 
 _MOST_CHARACTERS = 300
 _MOST_ROWS = 20
@@ -30,13 +33,27 @@ def to_markdown(data: ReportData, report: str | None) -> str:
         f"## {data.headline}: {_text(data.title)}",
         data.outcome,
         *(_text(line, 1000) for line in data.error.splitlines()[:_MOST_ROWS]),
-        _table("", list(counts), [[f"{number:,}" for number in counts.values()]] if counts else []),
+        *(f"**Warning:** {_text(warning)}" for warning in data.warnings),
+        _table("Metrics", ("Metric", "Value"), list(data.metrics.items())),
+        _table("Answers", ("Column", "Its values"), [(one.column, _spread(one)) for one in data.spreads]),
+        _table("Rows", list(counts), [[f"{number:,}" for number in counts.values()]] if counts else []),
+        _table("Steps", *data.steps),
         _table("Checks", ("Result", "On", "Check", "What was seen"), checks),
         _table("Errors by kind", ("Kind", "Rows", "First at", "Its message"), errors),
         _table("Sample rows", ("Row", "Input", "Answer"), samples),
         "\n".join(f"- **{name}:** {_text(place, 1000)}" for name, place in places.items() if place),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def steps_markdown(steps: list[dict[str, Any]]) -> str:
+    return _table("", *steps_table(steps))
+
+
+def _spread(spread: Spread) -> str:
+    if spread.numbers and not spread.labels:
+        return "from {0:.4g} to {2:.4g}, mean {1:.4g}".format(*spread.numbers)
+    return ", ".join(f"{label} ({100 * count / spread.values:.3g}%)" for label, count in spread.labels)
 
 
 def _inputs(values: dict[str, str]) -> str:

@@ -1,6 +1,8 @@
 """The HTML page. It holds no script and loads nothing."""
 
 import json
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -18,11 +20,17 @@ UNPUBLISHED_REPORT = "unpublished.report.html"
 
 def to_html(data: ReportData) -> bytes:
     drawn = [
-        *plots.throughput(data.timeline),
+        *(replace(plot, title=f"{step}: {plot.title}") if step else plot for step, plot in _throughput(data)),
         *(plots.token_lengths(side, histogram) for side, histogram in data.survey.lengths.items()),
     ]
     job = json.dumps(data.manifest["job"], indent=2, ensure_ascii=False)
-    return template("page.html").render(run=data, plots=drawn, job=job).encode(errors="replace")
+    return template("page.html").render(run=data, plots=drawn, scores=plots.scores, job=job).encode(errors="replace")
+
+
+def _throughput(data: ReportData) -> Iterator[tuple[str | None, plots.Plot]]:
+    """Of several steps, each gets one plot."""
+    for step, timeline in data.timelines.items():
+        yield from ((step, plot) for plot in list(plots.throughput(timeline))[-1 if step else 0 :])
 
 
 @cache

@@ -48,10 +48,14 @@ def token_lengths(side: str, histogram: dict[str, Any]) -> Plot:
     return Plot(title, note, _chart(title, bars, "tokens", whole=True))
 
 
+def scores(bins: Sequence[tuple[float, float, float]]) -> str:
+    return _chart("Rows by value", bins, "value", whole=False)
+
+
 def _chart(title: str, bars: Sequence[tuple[float, float, float]], label: str, *, whole: bool) -> str:
     """Each bar is its start, its end and its height. `whole` means that both axes count things."""
     margin = max(0, 6 - len(bars) // 2) if whole else 0
-    first, last = max(-0.5, bars[0][0] - margin), bars[-1][1] + margin
+    first, last = max(-0.5, bars[0][0] - margin) if whole else bars[0][0], bars[-1][1] + margin
     highest = max(bar[2] for bar in bars)
     rise = _step(highest / 4, whole)
     top = rise * math.ceil(highest / rise)
@@ -87,6 +91,8 @@ def _ticks(low: float, high: float, step: float) -> list[float]:
 
 
 def _number(value: float) -> str:
+    if value < 0:
+        return f"-{_number(-value)}"
     if value >= 100_000:
         return f"{value / 1e6:.3g}M" if value >= 999_500 else f"{value / 1e3:.0f}k"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

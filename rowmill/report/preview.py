@@ -1,7 +1,8 @@
 """What `rowmill check` finds, as an object and as lines for people."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from textwrap import indent
 from typing import NamedTuple
 
 from rowmill._util.humanize import count
@@ -34,33 +35,30 @@ class TokenEstimate:
 
 
 @dataclass(frozen=True, repr=False)
-class Preview:
-    """docs/python.md describes the attributes."""
+class StepPreview:
+    """One step, as far as the stored answers of those before it allow. A table step has no requests."""
 
+    name: str | None
     rows: int
-    requests: int
-    stored: int
-    to_ask: int
-    empty: int
-    invalid: int
-    prompts: list[ShownRequest]
-    checks: list[CheckResult]
-    tokens: TokenEstimate | None
-    advice: str | None
-    output: str | None
-    _engine: str
-    _plan: str
-    _prices: tuple[float | None, float | None]
-
-    @property
-    def cost(self) -> float | None:
-        """The most that a run would cost. None without prices, or when the tokens cannot be counted."""
-        if self._prices == (None, None) or (self.to_ask and not self.tokens):
-            return None
-        return sum(self._costs())
+    _description: str
+    requests: int = 0
+    stored: int = 0
+    to_ask: int = 0
+    empty: int = 0
+    invalid: int = 0
+    waiting: int = 0
+    prompts: list[ShownRequest] = field(default_factory=list)
+    tokens: TokenEstimate | None = None
+    advice: str | None = None
+    _asks_later: bool = False
+    _outcome: str = ""
+    _prices: tuple[float | None, float | None] = (None, None)
 
     def __repr__(self) -> str:
-        return "\n".join(self._lines()).translate(_CONTROL).encode(errors="replace").decode()
+        return _for_a_terminal([self._heading(), *self._prompt_lines(), *self._plan_lines()])
+
+    def _heading(self) -> str:
+        return f"Step {self.name}: {self._description}" if self.name else self._description
 
     def _costs(self) -> tuple[float, float]:
         price_in, price_out = (price or 0 for price in self._prices)
@@ -68,24 +66,22 @@ class Preview:
             return 0.0, 0.0
         return self.tokens.prompt * price_in / 1e6, self.tokens.most_completion * price_out / 1e6
 
-    def _lines(self) -> Iterator[str]:
-        yield self._engine
+    def _prompt_lines(self) -> Iterator[str]:
         for request in self.prompts:
             yield f"\n{request.place}"
             for label, text in request.parts:
                 yield f"  {label}: {_shortened(text)}".replace("\n", "\n    ")
-        yield ""
-        if self.checks:
-            yield f"Input checks: {sum(result.passed for result in self.checks)} of {len(self.checks)} passed."
-        if broken := Verdict(tuple(self.checks)).describe():
-            yield broken
-        yield self._plan
-        yield f"{count(self.requests, 'distinct request')}, {count(self.stored, 'stored answer')}."
+        if self.prompts or not self.name:
+            yield ""
+
+    def _plan_lines(self) -> Iterator[str]:
+        yield self._outcome
+        if self.requests or not self.name:
+            yield f"{count(self.requests, 'distinct request')}, {count(self.stored, 'stored answer')}."
         if self.to_ask:
             yield from self._token_lines()
         if self.advice:
             yield self.advice
-        yield f"Ready to run. The output goes to {self.output}." if self.output else "Ready to run."
 
     def _token_lines(self) -> Iterator[str]:
         tokens, has_prices = self.tokens, self._prices != (None, None)
@@ -105,6 +101,57 @@ class Preview:
             yield f"{requests} will not fit the context of {tokens._context:,}{beside}, and {fate}:"
             for place, length in tokens.first_too_long:
                 yield f"  {place}: {length:,} tokens"
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    """docs/python.md describes the attributes."""
+
+    rows: int
+    requests: int
+    stored: int
+    to_ask: int
+    empty: int
+    invalid: int
+    prompts: list[ShownRequest]
+    checks: list[CheckResult]
+    tokens: TokenEstimate | None
+    advice: str | None
+    output: str | None
+    steps: list[StepPreview]
+
+    @property
+    def cost(self) -> float | None:
+        """The most that a run would cost. None without prices, or when the tokens cannot be counted."""
+        priced = [step for step in self.steps if step._prices != (None, None)]
+        if not priced or any(step.waiting or (step.to_ask and not step.tokens) for step in priced):
+            return None
+        return sum(sum(step._costs()) for step in priced)
+
+    def __repr__(self) -> str:
+        return _for_a_terminal(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        for step in self.steps:
+            if step.name:
+                yield step._heading()
+                yield indent("\n".join([*step._prompt_lines(), *step._plan_lines(), ""]), "  ")
+            else:
+                yield from (step._heading(), *step._prompt_lines())
+        if self.checks:
+            yield f"Input checks: {sum(result.passed for result in self.checks)} of {len(self.checks)} passed."
+        if broken := Verdict(tuple(self.checks)).describe():
+            yield broken
+        if self.steps[-1].name is None:
+            yield from self.steps[-1]._plan_lines()
+        else:
+            more = ", and more once those are answered" if any(step._asks_later for step in self.steps) else ""
+            yield f"In all: {count(self.to_ask, 'request')} to ask{more}; {count(self.stored, 'stored answer')}."
+        yield f"Ready to run. The output goes to {self.output}." if self.output else "Ready to run."
+
+
+def _for_a_terminal(lines: Iterable[str]) -> str:
+    return "\n".join(lines).translate(_CONTROL).encode(errors="replace").decode()
 
 
 def _shortened(text: str) -> str:

@@ -1,11 +1,13 @@
 """A run's manifest in the words that both the page and the Markdown use."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rowmill._util.humanize import count, duration
+from rowmill.report.spread import Spread
+from rowmill.report.steps import metrics_shown, steps_shown, steps_table
 from rowmill.report.survey import Survey
 from rowmill.store.servers import Server
 
@@ -27,7 +29,11 @@ class ReportData:
     output: str
     error: str = ""
     survey: Survey = field(default_factory=Survey)
-    timeline: Sequence[tuple[float, int, int]] = ()
+    timelines: Mapping[str | None, Sequence[tuple[float, int, int]]] = field(default_factory=dict)
+    """By step."""
+    spreads: Sequence[Spread] = ()
+    warnings: Sequence[str] = ()
+    """About the answers."""
 
     @property
     def status(self) -> str:
@@ -55,12 +61,22 @@ class ReportData:
         return self.manifest.get("requests", {}).get("asked", 0)
 
     @property
+    def metrics(self) -> dict[str, str]:
+        return metrics_shown(self.manifest)
+
+    @property
+    def steps(self) -> tuple[list[str], list[list[str]]]:
+        return steps_table(steps_shown(self.manifest))
+
+    @property
     def counts(self) -> dict[str, int]:
         if "rows" not in self.manifest:
             return {"requests done": self.asked} if self.asked else {}
         rows, tokens = self.manifest["rows"], self.manifest["tokens"]
         always = {"rows": rows["total"], **{name: rows[name] for name in ("inferred", "reused", "failed")}}
         others = {"empty": rows["empty"], "cut off": rows["truncated"]}
+        if self.manifest["job"].get("steps"):  # The table of steps has the rest.
+            always, others = {"rows": rows["total"], "failed": rows["failed"]}, {"cut off": rows["truncated"]}
         others |= {"tokens in": tokens["prompt"], "tokens out": tokens["completion"]}
         return always | {name: number for name, number in others.items() if number}
 
@@ -84,22 +100,31 @@ class ReportData:
         manifest, job, model = self.manifest, self.manifest["job"], self.manifest["model"]
         urls = job["url"] if isinstance(job["url"], list) else [job["url"]]
         stages = (f"{name.replace('_', ' ')} {duration(seconds)}" for name, seconds in manifest["timings"].items())
+        models = {step["name"]: step["model"] for step in manifest.get("steps", ()) if step["model"]}
         facts = {
             "Input": job["input"],
             "Output": self.output,
             "Store": manifest["store"]["path"],
-            "Model": " at ".join(filter(None, (model["name"], model["revision"]))),
-            "Engine": ", ".join(filter(None, (model["engine"], *urls))),
+            "Model": "\n".join(f"{name}: {_model(one)} on {one['engine']}" for name, one in models.items())
+            if job.get("steps")
+            else _model(model),
+            "Engine": "" if job.get("steps") else ", ".join(filter(None, (model["engine"], *urls))),
             "Answered by": "; ".join(map(_server, manifest.get("answered_by", ()))),
-            "Mode": job["mode"],
+            "Where": job.get("where"),
+            "Mode": "" if job.get("steps") else job["mode"],
             "System prompt": job["system"],
-            "Prompt": job["prompt"],
+            "Prompt": job["prompt"]
+            or "\n".join("{role}: {content}".format(**turn) for turn in job.get("messages", ())),
             "Started": f"{manifest['started_at'][:19].replace('T', ' ')} UTC",
             "Time": ", ".join(stages),
             "Prefect run": manifest.get("flow_run", {}).get("id"),
             "Versions": ", ".join(f"{name} {version}" for name, version in manifest["versions"].items()),
         }
         return {name: text for name, text in facts.items() if text}
+
+
+def _model(model: dict[str, Any]) -> str:
+    return " at ".join(filter(None, (model["name"], model["revision"])))
 
 
 def _broken(check: dict[str, Any]) -> str:

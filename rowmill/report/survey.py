@@ -1,4 +1,4 @@
-"""One pass over the merged rows, for what the report shows of them: a few samples, and token lengths."""
+"""One pass over the output's rows, for what the report shows of them: a few samples, and token lengths."""
 
 import json
 from collections import Counter
@@ -39,23 +39,25 @@ class Survey:
     """A histogram of tokens for `prompt` and for `completion`."""
 
 
-def survey(table: Table, inputs: Sequence[str], answer: str) -> Survey:
-    """Samples are spread evenly, with the first failed rows among them."""
-    inputs, error = list(inputs)[:_MOST_COLUMNS], f"{answer}_error"
-    lengths: dict[str, Counter[int]] = {"prompt": Counter(), "completion": Counter()}
+def survey(table: Table, inputs: Sequence[str], answers: Sequence[str], error: str, counted: str | None) -> Survey:
+    """Samples are spread evenly, with the first failed rows among them. `counted` is the answer that has lengths."""
+    inputs, answers = list(inputs)[:_MOST_COLUMNS], list(answers)[-_MOST_COLUMNS:]
+    tokens = {side: f"{counted}_{side}_tokens" for side in ("prompt", "completion") if counted}
+    lengths: dict[str, Counter[int]] = {side: Counter() for side in tokens}
     spread = {(table.rows - 1) * step // (_SAMPLES - 1) for step in range(_SAMPLES)}
     failed: list[int] = []
     samples = []
-    for partition in table.partitions([*inputs, answer, error, *(f"{answer}_{side}_tokens" for side in lengths)]):
+    for partition in table.partitions([*inputs, *answers, error, *tokens.values()]):
         for side, counter in lengths.items():
-            counts = pc.value_counts(partition.cells[f"{answer}_{side}_tokens"].drop_null())
+            counts = pc.value_counts(partition.cells[tokens[side]].drop_null())
             counter.update(dict(zip(*(column.to_pylist() for column in counts.flatten()), strict=True)))
         failed += [partition.ids[index] for index in islice(partition.failures, _FAILED_SAMPLES - len(failed))]
         for row in sorted(row for row in {*spread, *failed} if row in partition.ids):
             index = row - partition.start
             [record] = partition.slice(index, index + 1).records()
-            shown = {name: _shown(record.get(name)) for name in inputs}
-            samples.append(SampleRow(table.place(row), shown, _shown(record[answer]), _shown(record[error])))
+            shown = {name: _shown(record.get(name)) for name in (*inputs, *answers, error)}
+            answer = shown[counted] if counted else "\n".join(f"{name}: {shown[name]}" for name in answers)
+            samples.append(SampleRow(table.place(row), {name: shown[name] for name in inputs}, answer, shown[error]))
     return Survey(samples, {side: _histogram(counter) for side, counter in lengths.items() if any(counter)})
 
 

@@ -1,9 +1,9 @@
-"""How a step's rows fared. Each of these is a section of the manifest."""
+"""How a step's rows fared. Most of these are sections of the manifest."""
 
 from dataclasses import dataclass, field
 
 from rowmill.data import Table
-from rowmill.types import EMPTY, Failure
+from rowmill.types import EMPTY, SKIPPED, Failure
 
 _MOST_KINDS = 50
 _MOST_CHARACTERS = 500
@@ -11,7 +11,7 @@ _MOST_CHARACTERS = 500
 
 @dataclass
 class RowCounts:
-    """Each row is inferred, reused, failed or empty. A repeat of an inferred row counts as reused."""
+    """In a job of one step, each row is inferred, reused, failed or empty. A repeat of an inferred row is reused."""
 
     total: int = 0
     inferred: int = 0
@@ -40,15 +40,28 @@ class ErrorGroup:
 
 @dataclass
 class Counts:
+    """Of one step. `rows.total` is left to whoever sums the steps up."""
+
     rows: RowCounts = field(default_factory=RowCounts)
     tokens: TokenCounts = field(default_factory=TokenCounts)
     errors: dict[str, ErrorGroup] = field(default_factory=dict)
+    """Of the rows that failed here first."""
+    skipped: int = 0
+    unanswered: int = 0
 
-    def add_failure(self, table: Table, row: int, failure: Failure) -> None:
+    def add_failure(self, table: Table, row: int, failure: Failure, *, is_carried: bool = False) -> None:
         if failure == EMPTY:
             self.rows.empty += 1
-            return
-        self.rows.failed += 1
+        elif failure == SKIPPED:
+            self.skipped += 1
+        elif failure.is_unanswered:
+            self.unanswered += 1
+        else:
+            self.rows.failed += 1
+            if not is_carried:
+                self._add_error(table, row, failure)
+
+    def _add_error(self, table: Table, row: int, failure: Failure) -> None:
         kind = failure.kind if failure.kind in self.errors or len(self.errors) < _MOST_KINDS else "other"
         if kind not in self.errors:
             self.errors[kind] = ErrorGroup(rows=0, first=table.place(row), message=str(failure)[:_MOST_CHARACTERS])

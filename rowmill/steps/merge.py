@@ -1,24 +1,27 @@
-"""Joins answers to rows by key. Every count in the manifest comes from here."""
+"""Joins answers to rows by key. A model step's counts come from here."""
 
 from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill._util import sql
 from rowmill._util.blobs import read_blobs
-from rowmill.data import Table
+from rowmill.data import Partition, Table
 from rowmill.data.sizes import spans
 from rowmill.errors import RowError, RowmillError
+from rowmill.executors import Assignment
 from rowmill.modes import Mode
 from rowmill.modes.columns import DETAILS, added_columns
 from rowmill.plan import Plan
 from rowmill.steps.counts import Counts
-from rowmill.store import FailureLog, Index
-from rowmill.types import Failure
+from rowmill.steps.failures import is_of_step, named
+from rowmill.store import Index
+from rowmill.types import EMPTY, SKIPPED, UNANSWERED, Failure
 
 _JOINED = """
     SELECT row, first, "at", size, cut_off, finish_reason, prompt_tokens, completion_tokens,
@@ -30,35 +33,58 @@ _JOINED = """
     SELECT row, failure FROM read_parquet($unasked)
     ORDER BY row
 """
+_ANSWERED = 'SELECT "at", size FROM read_parquet($keys) JOIN answers USING (key) WHERE first ORDER BY row'
 
 
-def merge(table: Table, mode: Mode, plan: Plan, index: Index, failed: FailureLog, path: Path) -> tuple[Table, Counts]:
-    """The table with the added columns, which go into `path`, and with each row that has no answer marked."""
-    counts, schema = Counts(), added_columns(mode)
-    files = {name: sql.literal_path(plan.folder / f"{name}.parquet") for name in ("keys", "unasked")}
-    cuts: list[int] = []
-    index.refresh()
+class Merger:
+    """Writes the added columns into `path`. Going through `failures` does that, and fills in `counts`."""
 
-    def write_columns() -> Iterator[tuple[int, Failure]]:
-        with sql.connect(plan.folder) as database, pa.ipc.new_file(str(path), schema) as added:
+    def __init__(self, mode: Mode, plan: Plan, assignment: Assignment, path: Path, *, may_lack: bool) -> None:
+        """With `may_lack`, a request that has neither an answer nor a failure is UNANSWERED."""
+        self._mode, self._plan, self._path, self._may_lack = mode, plan, path, may_lack
+        self._step, self._index, self._failed = assignment.step, assignment.index, assignment.failures
+        self.counts = Counts()
+
+    def failures(self, table: Table) -> Iterator[tuple[int, Failure]]:
+        """The rows without an answer, as later steps see them. `table` is the one that was planned."""
+        mode, plan, index = self._mode, self._plan, self._index
+        files = {name: sql.literal_path(plan.folder / f"{name}.parquet") for name in ("keys", "unasked")}
+        index.refresh()
+        with sql.connect(plan.folder) as database:
             index.load(database, plan.wanted)
-            joined = database.sql(_JOINED, params=files | {"failures": failed.files()}).to_arrow_reader(32_768)
-            for ids, rows in _within_bytes(_by_partition(joined, table), cuts):
-                values, failures = _read_answers(rows, mode, index, table)
-                errors = pa.array([failure and str(failure) for failure in failures], pa.string())
-                details = [errors, *(rows[name] for name in DETAILS.names[1:])]
-                added.write_batch(pa.record_batch([*values, *details], schema=schema))
-                _count_answers(counts, rows, errors.is_null(), plan.cached_bytes)
-                for row, failure in compress(zip(ids, failures, strict=True), failures):
-                    assert failure is not None
-                    counts.add_failure(table, row, failure)
-                    yield row, failure
+            mode.settle_types(self._payloads(database, files["keys"]))
+            schema = added_columns(mode)
+            joined = database.sql(_JOINED, params=files | {"failures": self._failed.files()}).to_arrow_reader(32_768)
+            with pa.ipc.new_file(str(self._path), schema) as added:
+                for partition, rows in _within_bytes(_by_partition(joined, table)):
+                    values, failures = _read_answers(rows, mode, index, table, self._may_lack)
+                    errors = pa.array([failure and str(failure) for failure in failures], pa.string())
+                    added.write_batch(pa.record_batch([*values, *_details(rows, errors)], schema=schema))
+                    _count_answers(self.counts, rows, errors.is_null(), plan.cached_bytes)
+                    for at, failure in compress(enumerate(failures), failures):
+                        assert failure is not None
+                        if passed_on := self._note(table, partition.ids[at], failure, at in partition.failures):
+                            yield partition.ids[at], passed_on
 
-    return table.marked(write_columns()).extended(path, cuts), counts
+    def _note(self, table: Table, row: int, failure: Failure, came_in: bool) -> Failure | None:
+        """Counts the row. In a job with steps, only what has really failed is passed on."""
+        if self._step is None or failure in (EMPTY, SKIPPED):
+            self.counts.add_failure(table, row, failure)
+            return None if self._step else failure
+        is_carried = came_in and not is_of_step(self._step, failure)
+        failure = failure if came_in else named(self._step, failure)
+        self.counts.add_failure(table, row, failure, is_carried=is_carried)
+        return failure
+
+    def _payloads(self, database: duckdb.DuckDBPyConnection, keys: str) -> Iterator[list[bytes]]:
+        for batch in database.sql(_ANSWERED, params={"keys": keys}).to_arrow_reader(8_192):
+            for low, high in spans(batch["size"].to_numpy()):
+                places = (batch[name][low:high].to_pylist() for name in ("at", "size"))
+                yield list(filter(None, read_blobs(self._index.payloads, *places)))
 
 
-def _by_partition(joined: pa.RecordBatchReader, table: Table) -> Iterator[tuple[range, pa.RecordBatch]]:
-    """The joined rows with their ids, cut where the table's partitions end."""
+def _by_partition(joined: pa.RecordBatchReader, table: Table) -> Iterator[tuple[Partition, pa.RecordBatch]]:
+    """The joined rows, cut where the table's partitions end."""
     waiting = joined.schema.empty_table()
     for partition in table.partitions([]):
         ids = partition.ids
@@ -67,22 +93,28 @@ def _by_partition(joined: pa.RecordBatchReader, table: Table) -> Iterator[tuple[
         rows, waiting = pa.concat_batches(waiting.slice(0, len(ids)).to_batches()), waiting.slice(len(ids))
         if rows["row"][0].as_py() != ids[0] or rows["row"][-1].as_py() != ids[-1]:
             raise RuntimeError(f"The plan and the input are out of step at row {ids[0]}.")
-        yield ids, rows
+        yield partition, rows
 
 
 def _within_bytes(
-    partitions: Iterator[tuple[range, pa.RecordBatch]], cuts: list[int]
-) -> Iterator[tuple[range, pa.RecordBatch]]:
-    """Cuts a partition whose answers are too large to hold at once, and notes the ids of the cuts."""
-    for ids, rows in partitions:
+    partitions: Iterator[tuple[Partition, pa.RecordBatch]],
+) -> Iterator[tuple[Partition, pa.RecordBatch]]:
+    """Cuts a partition whose answers are too large to hold at once."""
+    for partition, rows in partitions:
         for low, high in spans(rows["size"].fill_null(0).to_numpy()):
-            if low:
-                cuts.append(ids[low])
-            yield ids[low:high], rows[low:high]
+            yield partition.slice(low, high), rows[low:high]
+
+
+def _details(rows: pa.RecordBatch, errors: pa.Array) -> list[pa.Array]:
+    """The columns of DETAILS. A skipped row has no error: its finish reason says why it has no answer."""
+    reasons = rows["finish_reason"]
+    if (is_skipped := pc.equal(errors, str(SKIPPED)).fill_null(False)).true_count:
+        errors, reasons = pc.if_else(is_skipped, None, errors), pc.if_else(is_skipped, SKIPPED.kind, reasons)
+    return [errors, reasons, *(rows[name] for name in DETAILS.names[2:])]
 
 
 def _read_answers(
-    rows: pa.RecordBatch, mode: Mode, index: Index, table: Table
+    rows: pa.RecordBatch, mode: Mode, index: Index, table: Table, may_lack: bool
 ) -> tuple[list[pa.Array], list[Failure | None]]:
     """The mode's columns, and why each row has no answer."""
     failures = [Failure.from_json(text) if text else None for text in rows["failure"].to_pylist()]
@@ -91,10 +123,12 @@ def _read_answers(
     values: list[tuple[Any, ...]] = []
     for position, (payload, is_cut_off) in enumerate(zip(payloads, rows["cut_off"].to_pylist(), strict=True)):
         if payload is None and failures[position] is None:
-            raise RowmillError(
-                f"{table.place(rows['row'][position].as_py())}: its answer is gone from {index.cache.store_root}, "
-                "so nothing was published. Run again to ask for it."
-            )
+            if not may_lack:
+                raise RowmillError(
+                    f"{table.place(rows['row'][position].as_py())}: its answer is gone from {index.cache.store_root}, "
+                    "so nothing was published. Run again to ask for it."
+                )
+            failures[position] = UNANSWERED
         read = mode.read_cut_off if is_cut_off else mode.read
         try:
             values.append(nothing if payload is None else read(payload))
@@ -125,7 +159,6 @@ def _count_answers(counts: Counts, rows: pa.RecordBatch, answered: pa.Array, cac
 
     paid = pc.and_(rows["first"], pc.greater_equal(rows["at"], cached_bytes))
     inferred = total(pc.and_(paid, answered))
-    counts.rows.total += len(rows)
     counts.rows.inferred += inferred
     counts.rows.reused += total(answered) - inferred
     counts.rows.truncated += total(rows["cut_off"])

@@ -1,49 +1,76 @@
 """The step that asks a model about each row."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
 from rowmill._util.secrets import redact
 from rowmill.data import Table
+from rowmill.engines import engine_class, warm
 from rowmill.executors import Assignment, Executor, Progress, create_executor
 from rowmill.job.settings import ModeSettings, PlanSettings
 from rowmill.modes import Mode, mode_class
-from rowmill.modes.columns import output_schema
+from rowmill.modes.columns import DETAILS, added_columns, refuse_hiding
 from rowmill.plan import Plan, make_plan
+from rowmill.steps.added_columns import ColumnWriter
+from rowmill.steps.base import RENAME, Step
 from rowmill.steps.counts import Counts
-from rowmill.steps.merge import merge
+from rowmill.steps.expression import Expression
+from rowmill.steps.failures import failed_in, named
+from rowmill.steps.merge import Merger
 from rowmill.steps.servers import Servers, find_servers
 from rowmill.store import ModelCache
 from rowmill.store.ledger import Ledger
 from rowmill.store.servers import record_server
+from rowmill.types import SKIPPED, Failure
 
 
-class ModelStep:
+class ModelStep(Step):
     """It gives its table in three phases, which the flow runs as tasks: `plan`, asking through `executor`, and `merge`.
 
-    A row that comes in failed is not asked, and goes out with the same failure.
+    A row that lacks a value which the step needs is not asked, and goes out with that value's failure.
     """
 
-    def __init__(self, mode: ModeSettings, planning: PlanSettings, assignment: Assignment, ledger: Ledger) -> None:
-        self._mode_settings = mode
-        self._mode_class = mode_class(mode.requests.mode)
+    def __init__(
+        self,
+        mode: ModeSettings,
+        planning: PlanSettings,
+        assignment: Assignment,
+        ledger: Ledger,
+        when: Expression | None = None,
+    ) -> None:
+        self.name, self.kind = assignment.step, mode.requests.mode
+        self.settings = mode
+        self._mode_class = mode_class(mode.requests.mode, assignment.model.engine)
         self._planning = planning
-        self._ledger = ledger
+        self._when = when
         self._scratch = assignment.scratch
+        self.ledger = ledger
         self.assignment = assignment
+        self.frees_its_model = True
+        """False when a later step may use what its engine has loaded."""
         self.servers: Servers | None = None
         """Known once it has planned, if its engine speaks to a server."""
+        self.last_mode: Mode
+        """As it was when the step last gave a table."""
+        self.planned: Table
+        """The table that it last planned, with each row that it does not ask marked."""
 
     @property
     def wanted_columns(self) -> list[str]:
-        return self._mode_class.wanted_columns(self._mode_settings)
+        return [*self._mode_class.wanted_columns(self.settings), *(self._when.names if self._when else ())]
+
+    @property
+    def added_names(self) -> list[str]:
+        column = self.settings.output_column
+        return [column, *(f"{column}_{name}" for name in (*DETAILS.names, *self._mode_class.more_fields))]
 
     @property
     def reads_only_wanted_columns(self) -> bool:
-        return self._mode_class.reads_only_wanted_columns(self._mode_settings)
+        return self._mode_class.reads_only_wanted_columns(self.settings)
 
     def describe(self) -> str:
         model, urls = self.assignment.model, self.assignment.engine.server.urls
@@ -53,21 +80,30 @@ class ModelStep:
             name += f" at {model.revision[:12]}"
         if note := self._mode_class.describe_model(model):
             name += f", {note}"
-        return f"Engine: {engine}. Model: {name}."
+        return f"Engine: {engine}. Model: {name}." + (f" Only when {self._when}." if self._when else "")
 
     def mode(self, schema: pa.Schema) -> Mode:
         """Raises BadJob or InputRefused when the step does not fit a table with these columns."""
-        return self._mode_class(self._mode_settings, self.assignment.model, schema, self._scratch / "mode")
+        return self._mode_class(self.settings, self.assignment.model, schema, self._scratch / "mode")
 
-    def output_schema(self, schema: pa.Schema) -> pa.Schema:
-        return output_schema(self.mode(schema))
+    def rehearse(self, table: Table) -> Table:
+        mode = self.last_mode = self.mode(table.schema)
+        added, remedy = added_columns(mode), RENAME if self.name else "Set output_column to another name."
+        refuse_hiding(table.schema, added.names, self.settings.input.name, remedy)
+        if self._when:
+            self._when.bind_condition(table.schema)
+        if self.name:
+            mode.refuse_unknown_keys()
+        with ColumnWriter(self._scratch, added) as writer:
+            return table.marked([], _value_columns(mode)).extended(writer.path)
 
     def plan(self, table: Table) -> Plan:
-        index, folder = self.assignment.index, self._scratch / "plan"
-        plan = make_plan(table, self.mode(table.schema), index, self._ledger, self._planning, folder)
-        self.servers = find_servers(self.assignment, plan, will_ask=self._ledger.writes)
-        self._ledger.planned(plan.digest, folder / "keys.parquet", plan.tag)
-        if self.servers and plan.missing and self._ledger.writes:
+        mode, folder = self.mode(table.schema), self._scratch / "plan"
+        self.planned = (table.marked(self._unwanted(table, self._when)) if self._when else table).needing(mode.columns)
+        plan = make_plan(self.planned, mode, self.assignment.index, self.ledger, self._planning, folder)
+        self.servers = find_servers(self.assignment, plan, will_ask=self.ledger.writes)
+        self.ledger.planned(plan.digest, folder / "keys.parquet", plan.tag)
+        if self.servers and plan.missing and self.ledger.writes:
             record_server(self.assignment.cache, self.servers.own)
         return plan
 
@@ -76,13 +112,39 @@ class ModelStep:
         return create_executor(replace(self.assignment, cache=cache), plan, on_progress)
 
     def merge(self, table: Table, plan: Plan) -> tuple[Table, Counts]:
-        assignment, columns = self.assignment, self._scratch / "added.arrow"
-        merged = merge(table, self.mode(table.schema), plan, assignment.index, assignment.failures, columns)
+        """In a run that only looks, the rows whose answers the store lacks are marked as unanswered."""
+        if (hold := self.assignment.engine.held_for) and self.frees_its_model:
+            warm.release_held(hold.run, hold.model)
+        mode, path = self.mode(table.schema), self._scratch / "added.arrow"
+        self.last_mode = mode
+        merger = Merger(mode, plan, self.assignment, path, may_lack=not self.ledger.writes)
+        merged = table.marked(merger.failures(self.planned), _value_columns(mode) if self.name else None)
         self._remove_working_files()
-        return merged
+        return merged.extended(path), merger.counts
+
+    def close(self, error: BaseException | None) -> None:
+        """The run has ended."""
+        if hold := self.assignment.engine.held_for:
+            warm.release_held(hold.run)
+        engine_class(self.assignment.model.engine).after_run(self.assignment.engine, self.assignment.model)
+        self.ledger.close(error)
+
+    def _unwanted(self, table: Table, when: Expression) -> Iterator[tuple[int, Failure]]:
+        """The rows for which the condition does not hold, or cannot be told."""
+        condition = when.bind_condition(table.schema)
+        for partition in table.needing(condition.columns).partitions(condition.columns):
+            holds, own = condition.holds(partition)
+            unwanted = dict.fromkeys(np.flatnonzero(~holds).tolist(), SKIPPED)
+            unwanted |= {index: named(self.name, failure) for index, failure in own.items()} | failed_in(partition)
+            yield from ((partition.ids[index], unwanted[index]) for index in sorted(unwanted))
 
     def _remove_working_files(self) -> None:
         """The table may be kept for long, as by a notebook, and needs only its columns."""
         for path in self._scratch.iterdir():
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def _value_columns(mode: Mode) -> list[str]:
+    """All but the error column, which a later step may read to learn of a failure."""
+    return [name for name in added_columns(mode).names if name != f"{mode.settings.output_column}_error"]

@@ -1,6 +1,7 @@
 """`fresh`: asks one run's keys again in a higher round, and retires their earlier answers."""
 
 import logging
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
@@ -28,19 +29,23 @@ _RESUMED_NOTE = """
 """
 
 
-def is_resuming(cache: ModelCache, output: str, run_id: str) -> bool:
-    """Whether this output has a fresh run to finish on this model. It can be told before the input is read."""
-    return any(
-        note.run == _short(run_id) or (note.output == _short(output) and not note.finished)
-        for note in fresh_notes(cache)
-    )
+def is_resuming(cache: ModelCache, outputs: Iterable[str], run_id: str) -> bool:
+    """Whether these outputs have a fresh run to finish on this model. It can be told before the input is read."""
+    own = set(map(_short, outputs))
+    return any(note.run == _short(run_id) or (note.output in own and not note.finished) for note in fresh_notes(cache))
 
 
 class Fresh:
-    """Every run has one, since a run without `fresh` also finishes a fresh run that was stopped."""
+    """Every model step has one, since a run without `fresh` also finishes a fresh run that was stopped."""
 
-    def __init__(self, *, wanted: bool, output: str, run_id: str, is_sample: bool, moved_pins: HeldNotes) -> None:
-        """`run_id` stays the same when a flow run is retried, or goes on after its sample."""
+    def __init__(
+        self, *, wanted: bool, output: str, run_id: str, is_sample: bool, moved_pins: HeldNotes, after: "Fresh | None"
+    ) -> None:
+        """`run_id` stays the same when a flow run is retried, or goes on after its sample.
+
+        `output` also names the step. `after` is the Fresh of the model step before this one.
+        """
+        self._after = after
         self._wanted = wanted
         self._output, self._run = _short(output), _short(run_id)
         self._is_sample = is_sample
@@ -57,14 +62,14 @@ class Fresh:
         for note in notes:
             if not note.finished and self._output not in note.finished_for:
                 self._consider(note, database)
-        if not self._wanted:
+        if not (self._wanted or (self._after and self._after._owes_later_steps)):
             return
         highest = max([index.highest_round(database), *(note.round for note in notes)])
         round = (highest // ROUNDS_PER_FRESH + 1) * ROUNDS_PER_FRESH
         self._own = FreshNote.new(index.cache, round, self._output, self._run)
         if resumed := [note for note in notes if note.run == self._run or note in self._taken_up]:
-            began = datetime.fromtimestamp(max(note.made for note in resumed) / 1e6)
-            log.info("Going on with the fresh run of %s.", f"{began:%Y-%m-%d %H:%M}")
+            if made := [note.made for note in resumed if note.output == self._output or self._after is None]:
+                log.info("Going on with the fresh run of %s.", f"{datetime.fromtimestamp(max(made) / 1e6):%F %H:%M}")
             load_floors(database, [self._copy(note) for note in notes])
             files = [literal_path(self._copy(note)) for note in resumed]
             keys = database.sql(_RESUMED_NOTE, params={"round": round, "resumed": files})
@@ -97,6 +102,12 @@ class Fresh:
                 return
         self._moved_pins.undo()
         self._own.delete()
+
+    @property
+    def _owes_later_steps(self) -> bool:
+        """Whether this run finishes a stopped one of the same job, which may not have reached the steps after this."""
+        is_own = any(note.output == self._output for note in self._taken_up)
+        return is_own or bool(self._after and self._after._owes_later_steps)
 
     def _consider(self, note: FreshNote, database: duckdb.DuckDBPyConnection) -> None:
         """By its keys, since the output may have been renamed and some rows edited. A sample is no way to finish."""

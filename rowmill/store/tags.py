@@ -12,6 +12,8 @@ class Tags:
         self._store = store
         self._lineage = lineage
         self._note = store.note("tags", lineage)
+        self.chosen: str | None = None
+        """What the run's first plan took. Its later steps take the same."""
 
     @property
     def current(self) -> str:

@@ -8,7 +8,8 @@ import pytest
 
 from rowmill.pipeline import events
 from rowmill.pipeline.direct import run_stages
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.run import open_run
 from support.deployed import Api, poll
 from support.rows import reviews
 
@@ -33,9 +34,10 @@ def test_the_flow_and_a_direct_run_take_the_same_stages_and_publish_the_same(run
     (*as_flow, manifest), (*direct, other) = watched(lambda: run(chunk_rows=10)), watched(directly)
     assert as_flow == direct
     assert manifest.keys() == other.keys() | {"flow_run"}
-    names = {"ingest", "check input", "plan", "probe", "chunk 1 of 2", "chunk 2 of 2", "merge", "check output"}
+    names = {"ingest", "check input", "plan", "probe", "chunk 1 of 2", "chunk 2 of 2", "merge"}
+    last = {"assemble", "check output", "publish"}
     api = Api(prefect_api)
-    poll(lambda: {task["name"] for task in api.of_run(manifest["flow_run"]["id"], "task_runs")} == {*names, "publish"})
+    poll(lambda: {task["name"] for task in api.of_run(manifest["flow_run"]["id"], "task_runs")} == {*names, *last})
 
 
 def test_a_second_run_is_all_cached_and_needs_no_server(run, server):

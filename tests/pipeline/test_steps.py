@@ -6,7 +6,8 @@ import pytest
 
 from rowmill.data import Status, from_records
 from rowmill.pipeline import stages
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.run import open_run
 from rowmill.types import Failure
 from support.rows import write_rows
 from support.server import error, prompt_of, saying

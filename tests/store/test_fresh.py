@@ -11,7 +11,8 @@ from rowmill import Job, OutputRejected, RowmillError
 from rowmill.engines import weights
 from rowmill.pipeline import stages
 from rowmill.pipeline.direct import run_stages
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.run import open_run
 from support.commands import invoke
 from support.fake_vllm import FakeVllm
 from support.rows import read_rows, reviews
@@ -135,7 +136,7 @@ def test_a_fresh_run_without_an_answer_retires_nothing_though_another_job_stores
     run()
     other = run.job(prompt="Other: {{ text }}", output=run.folder / "other.jsonl")
     with pytest.raises(KeyboardInterrupt), open_run(run.job(), RunOptions(fresh=True)) as opened:
-        stages.plan(stages.ingest(opened.input, [], None, opened.scratch), opened.step)
+        stages.plan(stages.ingest(opened.input, [], None, opened.scratch), opened.steps[0])
         rowmill.run(other)
         raise KeyboardInterrupt
     assert run()["rows"]["reused"] == 20

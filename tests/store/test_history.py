@@ -12,7 +12,8 @@ import rowmill
 from rowmill import RowmillError
 from rowmill._util.files import Location
 from rowmill.pipeline.direct import run_stages
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.run import open_run
 from support.commands import invoke
 from support.rows import write_rows
 from support.server import error, prompt_of, saying

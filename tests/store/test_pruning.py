@@ -9,7 +9,8 @@ import pytest
 import rowmill
 from rowmill.pipeline import stages
 from rowmill.pipeline.direct import run_stages
-from rowmill.pipeline.run import RunOptions, open_run
+from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.run import open_run
 from support.commands import invoke
 from support.rows import reviews, write_rows
 

@@ -24,6 +24,7 @@ ALLOWED_IMPORTS = {
 
 SCRIPT = """
 import logging, os, sys, warnings
+from fractions import Fraction
 from rowmill.data import Table
 from rowmill.job import Job
 from rowmill.job.split import check_settings

@@ -39,7 +39,7 @@ def row_groups(batches: Iterable[pa.RecordBatch], reading: Reading) -> Iterator[
 def to_arrow(table: Table, original: Original) -> pa.Table:
     """The rows as an Arrow table. JSON columns have Arrow's JSON type."""
     schema = table.schema
-    if table.parent or not isinstance(original, OriginalTable):
+    if table.parent or table.selected or not isinstance(original, OriginalTable):
         return arrow_columns(table, schema.names).replace_schema_metadata(schema.metadata)
     result = original.table.slice(0, table.rows).replace_schema_metadata(schema.metadata)
     changed = arrow_columns(table, changed_names(table))

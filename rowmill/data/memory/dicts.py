@@ -9,7 +9,7 @@ import orjson
 from rowmill.data.memory.base import Original, Reading, column_name
 from rowmill.data.memory.python_columns import row_group
 from rowmill.data.memory.python_values import Unreadable, plain_cell, python_bytes
-from rowmill.data.memory.table_columns import callers_objects, changed_names, python_columns
+from rowmill.data.memory.table_columns import callers_objects, changed_names, is_formatted, of_input, python_columns
 from rowmill.data.readers.base import Broken, JsonRows, RowGroup, refuse_repeated
 from rowmill.data.sizes import BATCH_BYTES, BATCH_ROWS
 from rowmill.data.table import Table
@@ -81,8 +81,8 @@ def _keys(records: Iterable[dict[Any, Any]]) -> list[Any]:
 
 def to_list(table: Table, original: Original) -> list[dict[str, Any]]:
     """The rows as new dicts. A caller's dicts keep their keys and their values."""
-    if isinstance(original, OriginalList) and not table.parent:
-        records = [dict(record) for record in original.records[: table.rows]]
+    if isinstance(original, OriginalList) and not is_formatted(table):
+        records = [dict(record) for record in of_input(original.records, table)]
         columns = python_columns(table, changed_names(table))
     else:
         records = [record for partition in table.partitions() for record in partition.records()]
@@ -90,4 +90,4 @@ def to_list(table: Table, original: Original) -> list[dict[str, Any]]:
     for name, values in columns.items():
         for record, value in zip(records, values, strict=True):
             record[name] = value
-    return records
+    return [{name: record.get(name) for name in table.selected} for record in records] if table.selected else records

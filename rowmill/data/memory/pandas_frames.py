@@ -16,6 +16,8 @@ from rowmill.data.memory.table_columns import (
     arrow_columns,
     callers_objects,
     changed_names,
+    input_rows,
+    is_formatted,
     python_columns,
 )
 from rowmill.data.names import match_column
@@ -96,17 +98,19 @@ def to_pandas(table: Table, original: Original) -> "pd.DataFrame":
     pandas = imported("pandas", "to_pandas()")
     if not isinstance(original, OriginalFrame):
         return pandas.DataFrame(_series(table, table.schema.names, original), index=pandas.RangeIndex(table.rows))
-    frame = _copy(original.frame.iloc[: table.rows])
+    rows = input_rows(table)
+    frame = _copy(original.frame.iloc[slice(table.rows) if rows is None else rows])
     changed = {name: one.set_axis(frame.index) for name, one in _series(table, changed_names(table), None).items()}
-    if table.parent:
+    if is_formatted(table):
         return pandas.DataFrame(changed, index=frame.index)
     positions = {column_name(label): position for position, label in enumerate(frame.columns)}
     for name, series in changed.items():
         if name in positions:
             frame.isetitem(positions[name], series)
         else:
+            positions[name] = len(frame.columns)
             frame.insert(len(frame.columns), name, series)
-    return frame
+    return frame.iloc[:, [positions[name] for name in table.selected]] if table.selected else frame
 
 
 def _series(table: Table, names: list[str], original: Original | None) -> dict[str, "pd.Series"]:
@@ -124,7 +128,7 @@ def _series(table: Table, names: list[str], original: Original | None) -> dict[s
             series[name] = pd.Series(objects[name], dtype=object)
         elif name in added or typed[name].null_count:
             # An added column has one dtype, whether or not a row failed.
-            series[name] = typed[name].to_pandas(types_mapper=_nullable_dtype)
+            series[name] = typed[name].to_pandas(types_mapper=nullable_dtype)
         else:
             series[name] = typed[name].to_pandas().copy()  # Arrow's own buffer is read-only.
     return series
@@ -137,7 +141,7 @@ def _needs_python_values(kind: pa.DataType) -> bool:
     return kind == JSON or kind == pa.time64("ns") or (is_nested and not is_vector)
 
 
-def _nullable_dtype(kind: pa.DataType) -> Any:
+def nullable_dtype(kind: pa.DataType) -> Any:
     import pandas as pd
 
     if pa.types.is_integer(kind):

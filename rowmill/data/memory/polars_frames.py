@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from rowmill.data.cells import to_python
 from rowmill.data.memory.base import Original, Reading, imported
 from rowmill.data.memory.python_columns import Column, row_group
-from rowmill.data.memory.table_columns import arrow_columns, as_json_text, changed_names, without_extensions
+from rowmill.data.memory.table_columns import (
+    arrow_columns,
+    as_json_text,
+    changed_names,
+    input_rows,
+    is_formatted,
+    without_extensions,
+)
 from rowmill.data.readers.base import RowGroup
 from rowmill.data.sizes import BATCH_ROWS, spans
 from rowmill.data.table import Table
@@ -78,14 +85,16 @@ def to_polars(table: Table, original: Original) -> "pl.DataFrame":
     """The rows as a Polars DataFrame. A caller's frame keeps its dtypes, and JSON columns are text."""
     polars = imported("polars", "to_polars()")
     changed = changed_names(table)
-    if isinstance(original, OriginalFrame) and not table.parent:
-        cells = arrow_columns(table, changed)
-        return original.frame.head(table.rows).with_columns(_series(name, cells[name]) for name in changed)
+    if isinstance(original, OriginalFrame) and not is_formatted(table):
+        cells, rows = arrow_columns(table, changed), input_rows(table)
+        frame = original.frame.head(table.rows) if rows is None else original.frame[rows]
+        frame = frame.with_columns(_series(name, cells[name]) for name in changed)
+        return frame[list(table.selected)] if table.selected else frame
     cells = arrow_columns(table, table.schema.names)
     columns = {name: _series(name, cells[name]) for name in cells.column_names}
-    if isinstance(original, OriginalQuery) and not table.parent:
+    if isinstance(original, OriginalQuery) and not is_formatted(table):
         for name, dtype in original.query.collect_schema().items():
-            if name not in changed and columns[name].dtype != dtype:
+            if name in columns and name not in changed and columns[name].dtype != dtype:
                 columns[name] = polars.Series(name, to_python(cells[name]), dtype)
     return polars.DataFrame(columns)
 

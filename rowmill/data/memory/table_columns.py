@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rowmill.data.cells import to_arrow, to_python
 from rowmill.data.memory.base import Original
 from rowmill.data.schema import JSON, with_leaves
 from rowmill.data.table import Table
+from rowmill.data.taken import Ids, TakenTable, ancestor_ids
 
 _SCALARS = {type(None), str, int, float, bool}
 
@@ -26,26 +28,49 @@ def python_columns(table: Table, names: Sequence[str]) -> dict[str, list[Any]]:
     return columns
 
 
+def input_rows(table: Table) -> Ids | None:
+    """The position in the input of each row. None when they are the input's first rows."""
+    is_taken = isinstance(table, TakenTable) or isinstance(table.parent, TakenTable)
+    return ancestor_ids(table, np.arange(table.rows)) if is_taken else None
+
+
+def of_input(values: list[Any], table: Table) -> list[Any]:
+    """Of one value for each row of the input, those of the table's rows."""
+    rows = input_rows(table)
+    return values[: table.rows] if rows is None else [values[row] for row in rows.tolist()]
+
+
+def is_formatted(table: Table) -> bool:
+    """Whether its rows are a formatter's records."""
+    return table.parent is not None and not isinstance(table, TakenTable)
+
+
 def added_names(table: Table) -> list[str]:
     """The columns that the run added."""
-    return [name for path in table.extensions for name in _names_in(path)]
+    inherited = added_names(table.parent) if isinstance(table, TakenTable) else []
+    return [*inherited, *(name for path in table.extensions for name in _names_in(path))]
 
 
 def changed_names(table: Table) -> list[str]:
     """The columns that are not the caller's own: those that were converted or added, or all of a formatter's."""
-    if table.parent:
-        return table.schema.names
-    converted = _names_in(table.declared) if table.declared else []
-    return list(dict.fromkeys([*converted, *added_names(table)]))
+    names = table.schema.names
+    if is_formatted(table):
+        return names
+    changed = set(added_names(table))
+    while isinstance(table, TakenTable):
+        table = table.parent
+    changed.update(_names_in(table.declared) if table.declared else ())
+    return [name for name in names if name in changed]
 
 
 def callers_objects(table: Table, original: Original) -> dict[str, list[Any]]:
     """The unchanged columns that hold more than text and numbers, with the caller's own objects in them."""
-    if table.parent:
+    if is_formatted(table):
         return {}
-    unchanged = set(table.schema.names) - set(changed_names(table))
-    columns = original.objects(table.rows)
-    return {name: cells for name, cells in columns.items() if name in unchanged and set(map(type, cells)) - _SCALARS}
+    unchanged, rows = set(table.schema.names) - set(changed_names(table)), input_rows(table)
+    columns = original.objects(table.rows if rows is None else int(rows.max(initial=0)) + 1)
+    objects = {name: cells for name, cells in columns.items() if name in unchanged and set(map(type, cells)) - _SCALARS}
+    return {name: of_input(cells, table) for name, cells in objects.items()}
 
 
 def without_extensions(cells: pa.ChunkedArray) -> pa.ChunkedArray:

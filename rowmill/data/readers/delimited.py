@@ -25,7 +25,7 @@ def read(source: Source, *, usual: str) -> Generator[RowGroup, None, None]:
     text = Text(source)
     if (layout := _read_header(text, source, usual)) is None:
         return
-    source.has_header = True
+    source.has_header, source.schema = True, pa.schema(dict.fromkeys(layout.names.values(), pa.string()))
     line = layout.skip + 1
     while True:
         block = text.whole_lines()

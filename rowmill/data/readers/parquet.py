@@ -28,6 +28,7 @@ def read(source: Source) -> Generator[RowGroup, None, None]:
                     yield from reader.iter_batches(sizes(group), [group], columns, use_threads=False)
 
         in_microseconds = opened(coerce_int96_timestamp_unit="us")
+        source.schema = parquet.schema_arrow
         yield from row_groups(int96.exact_batches(batches, parquet, in_microseconds, source.name), source)
     except (pa.ArrowException, OSError) as error:
         raise source.damaged("Parquet data", error) from error

@@ -34,7 +34,7 @@ class Source(ExitStack):
     """An open input file, and the settings to read it by.
 
     A reader takes the bytes either as a stream, with `read`, or whole, with `seekable`. It notes what it finds in
-    `unit`, `has_header` and `delimiter`. `sampling` says that only the first rows are wanted, and no digest.
+    `unit`, `has_header`, `schema` and `delimiter`. `sampling` says that only the first rows are wanted, and no digest.
     """
 
     def __init__(
@@ -60,6 +60,8 @@ class Source(ExitStack):
         self.unit = "line"
         """What messages call a record's position."""
         self.has_header = False
+        self.schema: pa.Schema | None = None
+        """The columns, if the file names them even when it has no rows."""
         self.delimiter: str | None = None
         self._scratch = scratch
         self._sampling = sampling

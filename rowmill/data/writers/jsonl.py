@@ -31,7 +31,7 @@ def write(partitions: Iterable[Partition], schema: pa.Schema, path: Path, option
 
 
 def _lines(partition: Partition) -> list[bytes]:
-    if partition.written is None:
+    if partition.written is None or not partition.whole:
         return _objects(partition, partition.schema.names)
     if not partition.added:
         return [partition.written, b"\n"]
@@ -45,9 +45,8 @@ def _merged(row: bytes, added: bytes) -> bytes:
 
 
 def _objects(partition: Partition, names: Iterable[str]) -> list[bytes]:
-    columns = {
-        name: _values(partition.cells[name]) if name in partition.cells else [None] * len(partition) for name in names
-    }
+    cells = partition.cells
+    columns = {name: _values(cells[name]) if name in cells else _exact(partition.values(name)) for name in names}
     return [orjson.dumps(record, option=_OPTIONS) for record in as_records(columns, len(partition))]
 
 
@@ -67,6 +66,10 @@ def _values(cells: pa.ChunkedArray) -> list[Any]:
         return values
     if all(map(_is_plain, leaves(kind))) and "map<" not in str(kind) and "extension<" not in str(kind):
         return values
+    return _exact(values)
+
+
+def _exact(values: list[Any]) -> list[Any]:
     return [None if value is None else orjson.Fragment(jsontext.dumps(value)) for value in values]
 
 

@@ -12,7 +12,7 @@ from rowmill.engines.transformers.options import Options
 from rowmill.engines.transformers.runner import Row
 from rowmill.engines.transformers.session import OutOfMemory, Session, describe
 from rowmill.engines.transformers.sizing import BatchLimits
-from rowmill.engines.transformers.worker import Worker
+from rowmill.engines.worker import Worker
 from rowmill.errors import EngineDown, RowError
 from rowmill.job.settings import EngineSettings
 from rowmill.types import Model, Reply, Request, Sample

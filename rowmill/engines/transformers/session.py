@@ -61,8 +61,8 @@ class Session:
     def open(self) -> None:
         """Raises BadJob or EngineDown."""
         require("The transformers engine", "transformers", "torch", "transformers")
-        requests = self._settings.requests
-        lease: Lease[_Loaded] = Lease(self._key(), _Loaded.unload, keep_warm=self._settings.keep_warm)
+        requests, keep_warm, held_for = self._settings.requests, self._settings.keep_warm, self._settings.held_for
+        lease: Lease[_Loaded] = Lease(self._key(), _Loaded.unload, keep_warm=keep_warm, held_for=held_for)
         with ExitStack() as cleanup, self._explaining_load_errors():
             loaded = lease.take()
             self.was_warm = loaded is not None

@@ -91,7 +91,7 @@ class VllmEngine(Engine):
         if choices:
             self._options[backends.OPTION] = choices[0]
         key = digest_of([find_vllm(), self.model.name, self.model.identity, self._options])
-        self._lease = Lease(key, VllmServer.stop, keep_warm=self.settings.keep_warm)
+        self._lease = Lease(key, VllmServer.stop, keep_warm=self.settings.keep_warm, held_for=self.settings.held_for)
         try:
             await self._start(self._lease.take())
             if schema is not None:

@@ -50,7 +50,9 @@ class OnlineExecutor(Executor):
             assignment.cache, assignment.failures, self._plan.wanted.max_tokens, settings.flush_every
         )
         if assignment.payload_log:
-            self._payload_log = PayloadLog(assignment.payload_log, settings.payload_log, assignment.engine.requests)
+            self._payload_log = PayloadLog(
+                assignment.payload_log, settings.payload_log, assignment.engine.requests, assignment.step
+            )
         self._spawn(self._checkpoints.keep_writing())
         self._spawn(self.progress.report(self._on_progress))
         return self
@@ -136,6 +138,7 @@ class OnlineExecutor(Executor):
                 await self._stack.enter_async_context(engine)
                 self.progress.started = time.monotonic()
                 self.progress.engine_start_seconds = self.progress.started - began
+                self.progress.engine_was_warm = engine.was_warm
                 if engine.loads_weights and not engine.was_warm:
                     log.info("The model is ready after %s.", duration(self.progress.engine_start_seconds))
                 self._sender = self._create_sender(engine)

@@ -48,6 +48,8 @@ class ReplicaSize:
     def of(cls, cluster: Cluster, engine: str, options: Mapping[str, Any], nodes: Sequence[Resources]) -> "ReplicaSize":
         computes = engine_class(engine).loads_weights
         gpus, cpus = cluster.gpus_per_replica, cluster.cpus_per_replica
+        if engine == "python":  # Only its author knows what a function needs.
+            gpus, cpus = gpus or 0, 1 if cpus is None else cpus
         if gpus is None:
             gpus = _default_gpus(engine, options, nodes) if computes else 0
         if cpus is None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
+import cloudpickle
 import orjson
 
 from rowmill._util import secrets
@@ -56,7 +57,7 @@ class WorkerContext:
         return pickle.loads(self.pickled_assignment)
 
     def with_assignment(self, assignment: Assignment) -> "WorkerContext":
-        return replace(self, pickled_assignment=pickle.dumps(assignment))
+        return replace(self, pickled_assignment=cloudpickle.dumps(assignment))
 
     def adopt(self) -> None:
         """Makes this process stand in for the driver. Blocks; raises BadJob if it cannot."""
@@ -113,7 +114,7 @@ def worker_context(assignment: Assignment, plan: Plan) -> Iterator[WorkerContext
             (folder / marker).write(b"A run on a Ray cluster is using this folder.\n")
             markers.callback(_remove, folder / marker)
         yield WorkerContext(
-            pickled_assignment=pickle.dumps(assignment),
+            pickled_assignment=cloudpickle.dumps(assignment),
             plan=replace(plan, chunks=()),
             variables={name: value for name, value in os.environ.items() if name in variables},
             prefect_blocks={name: secrets.reveal(f"block:{name}") for name in blocks},

@@ -1,0 +1,157 @@
+"""A job's `steps`. A model step becomes a job of its own, made of its fields and those that it inherits."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import ValidationError
+
+from rowmill.errors import did_you_mean
+from rowmill.job.problems import describe_problems
+from rowmill.job.table_steps import TABLE_STEPS, Collect, Explode, Split, TableStep
+
+if TYPE_CHECKING:
+    from rowmill.job.job import Job
+
+ONLY_IN_A_STEP = ("prompt", "messages", "input_column", "output_column")
+INHERITED = (
+    *("model", "mode", "system", "sampling", "output_schema", "chat", "continue_final_message"),
+    *("engine", "engine_options", "revision", "url", "api_key_env", "api_key_block"),
+    *("image_column", "image_access", "truncate", "tensors", "ignore_fields", "body_column"),
+    *("concurrency", "request_timeout", "max_attempts", "outage_timeout", "requests_per_minute", "tokens_per_minute"),
+    *("flush_every", "chunk_rows", "cluster", "input_price", "output_price", "payload_log"),
+)
+_MODEL_STEP_FIELDS = ("name", "when", "prompt", "messages", "input_column", *INHERITED)
+# What a step's own job takes from the whole one as it is.
+_SHARED = ("input", "input_options", "input_schema", "storage_options", "scratch", "checks")
+_OF_A_MODEL = ("revision", "chat", "input_price", "output_price")
+_OF_A_SERVER = ("url", "api_key_env", "api_key_block")
+_ONLY_WHEN_SAMPLING = ("n", "top_p", "top_k")
+
+
+class Step(NamedTuple):
+    name: str | None
+    """None for the one model step of a job without `steps`."""
+    settings: "Job | TableStep"
+    when: str | None = None
+
+
+def steps_of(job: "Job") -> list[Step]:
+    """Raises ValueError."""
+    if not job.steps:
+        return [Step(None, job)]
+    steps: list[Step] = []
+    for number, fields in enumerate(job.steps, 1):
+        place = f"step {fields.get('name') or number}"
+        try:
+            steps.append(_step(job, fields, steps))
+        except ValidationError as error:
+            section = TABLE_STEPS[kinds[0]] if (kinds := _kinds(fields)) else type(job)
+            raise ValueError("\n".join(f"{place}: {line}" for line in describe_problems(error, section))) from None
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+    return steps
+
+
+def model_jobs(job: "Job") -> Iterator["Job"]:
+    return (step.settings for step in steps_of(job) if not isinstance(step.settings, TableStep))
+
+
+def _kinds(fields: dict[str, Any]) -> list[str]:
+    return [kind for kind in TABLE_STEPS if kind in fields]
+
+
+def _step(job: "Job", fields: dict[str, Any], earlier: list[Step]) -> Step:
+    kinds, taken = _kinds(fields), [str(step.name).lower() for step in earlier]
+    if len(kinds) > 1:
+        raise ValueError(f"it has both {kinds[0]} and {kinds[1]}. Make each a step of its own.")
+    if str(fields.get("name")).lower() in taken:
+        raise ValueError("an earlier step has that name. Give each its own.")
+    if not kinds:
+        return _model_step(job, fields)
+    if "when" in fields:
+        raise ValueError(f"when is for steps that ask a model. In {kinds[0]}, write: case when ... then ... end")
+    settings = TABLE_STEPS[kinds[0]].model_validate(fields)
+    usual = kinds[0]
+    if isinstance(settings, Collect):
+        _refuse_nothing_to_collect(settings.collect, earlier)
+        usual = f"collect {settings.collect}"
+    names = (usual, *(f"{usual} {number}" for number in range(2, len(earlier) + 2)))
+    return Step(fields.get("name") or next(name for name in names if name.lower() not in taken), settings)
+
+
+def _refuse_nothing_to_collect(name: str, earlier: list[Step]) -> None:
+    still_parts: list[str] = []
+    for _, settings, _ in earlier:
+        if isinstance(settings, Split | Explode):
+            still_parts.append(settings.name)
+        elif isinstance(settings, Collect):
+            del still_parts[still_parts.index(settings.collect) :]
+    if name not in still_parts:
+        hint = did_you_mean(name, still_parts) or (f" Name {' or '.join(still_parts)}." if still_parts else "")
+        raise ValueError(f"collect: {name} is no earlier split or explode step that is still to be collected.{hint}")
+
+
+def _model_step(job: "Job", fields: dict[str, Any]) -> Step:
+    for field in fields:
+        if field not in _MODEL_STEP_FIELDS:
+            raise ValueError(_not_a_field(str(field), type(job)))
+    own = dict(fields)
+    name, when = own.pop("name", None), own.pop("when", None)
+    if not (isinstance(name, str) and name):
+        raise ValueError("it needs a name, which is also its column.")
+    if isinstance(when, list | dict):
+        raise ValueError("when takes one condition, as text. Join several with and.")
+    inherited = _inherited(job, own)
+    for field, value in own.items():
+        if isinstance(value, dict) and field != "output_schema":
+            merged = inherited.get(field, {}) | value
+            own[field] = {key: inner for key, inner in merged.items() if inner is not None}
+    shared = {field: job._given(field) for field in _SHARED}
+    settings = type(job).model_validate(shared | inherited | own | {"output_column": name})
+    return Step(name, settings, None if when in (None, "") else str(when))
+
+
+def _not_a_field(field: str, job: type["Job"]) -> str:
+    if field == "output_column":
+        return "a step's column is its name. Remove output_column."
+    if field in job.model_fields:
+        hint = " In a step, use when or a filter." if field == "where" else ""
+        return f"{field} is for the whole job. Move it to the top level.{hint}"
+    known = [path for path in job.field_paths() if path.partition(".")[0] in _MODEL_STEP_FIELDS]
+    nested = [path for path in known if path.endswith(f".{field}")]
+    hint = did_you_mean(nested[0] if nested else field, [*known, *TABLE_STEPS, "name", "when"])
+    return f"there is no field {field}.{hint or ' docs/steps.md lists the fields.'}"
+
+
+def _inherited(job: "Job", own: dict[str, Any]) -> dict[str, Any]:
+    """The top level's fields, but for those that belong to another model, server, engine or mode than the step's."""
+    top = job.model_dump(include=set(INHERITED), exclude_defaults=True)
+    if job.model:
+        top["model"] = job._given("model")
+    left_out: list[str] = []
+    engine = "python" if callable(own.get("model")) else own.get("engine") or "auto"
+    if "model" in own and own["model"] != top.get("model"):
+        left_out += _OF_A_MODEL
+    if "url" in own and own["url"] != top.get("url"):
+        left_out += _OF_A_SERVER
+        if bool(own["url"]) != bool(job.url):
+            left_out += ["engine", "engine_options"]
+    if engine not in ("auto", job.engine):
+        if engine not in ("openai", "kserve"):
+            left_out += _OF_A_SERVER
+        if job.engine != "auto" or engine == "python" or (job.url and "url" in left_out):
+            left_out.append("engine_options")
+    if (engine == "python") != (job.engine == "python") and (engine != "auto" or "engine" in left_out):
+        left_out += ["model", "mode", "engine", "output_schema", "tensors", *_OF_A_MODEL]
+    if isinstance(own.get("messages"), list) and any(_is_system(turn) for turn in own["messages"]):
+        left_out.append("system")
+    if isinstance(own.get("sampling"), dict) and own["sampling"].get("temperature") == 0:
+        top["sampling"] = {key: one for key, one in top.get("sampling", {}).items() if key not in _ONLY_WHEN_SAMPLING}
+    top = {field: value for field, value in top.items() if field not in left_out}
+    engine = top.get("engine", engine) if engine == "auto" else engine
+    mode = own.get("mode") or top.get("mode") or ("predict" if engine == "python" else "generate")
+    return {field: value for field, value in top.items() if job._has_effect(field, mode, engine)}
+
+
+def _is_system(turn: Any) -> bool:
+    return isinstance(turn, dict) and turn.get("role") == "system"
