@@ -26,6 +26,7 @@ from rowmill.pipeline.recorder import Recorder
 from rowmill.pipeline.step_builder import StepBuilder
 from rowmill.report.page import REPORT
 from rowmill.steps import ModelStep, Step, TableStep
+from rowmill.steps.base import naming
 from rowmill.store import Store
 from rowmill.store.store import digest_of
 from rowmill.store.tags import Tags
@@ -157,7 +158,8 @@ def _wanted_columns(steps: Sequence[Step], at_the_end: Sequence[str]) -> list[st
     wanted: list[str] = []
     added: set[str] = set()
     for step in steps:
-        wanted += [name for name in step.wanted_columns if name.lower() not in added]
+        with naming(step.name):
+            wanted += [name for name in step.wanted_columns if name.lower() not in added]
         added.update(map(str.lower, step.added_names))
     return wanted + [name for name in at_the_end if name.lower() not in {*added, "row_error"}]
 

@@ -1,4 +1,5 @@
 import base64
+import json
 import re
 from html.parser import HTMLParser
 
@@ -11,7 +12,7 @@ from rowmill import InputRefused, OutputRejected, RowmillError
 from rowmill.report import plots
 from support.deployed import Api, poll
 from support.rows import reviews
-from support.server import error, prompt_of
+from support.server import error, prompt_of, saying
 
 HOSTILE = "</td><script>alert(1)</script> ![x](http://127.0.0.1:9/x.png) | **b** `c` \\| &amp; {{ 7 * 7 }}"
 UNIQUE = {"input": [{"type": "expect_column_values_to_be_unique", "kwargs": {"column": "id"}}]}
@@ -173,3 +174,42 @@ def test_the_throughput_plot_shows_the_rate_at_any_scale(seconds):
     rates = {float(bar.replace(",", "").replace("M", "e6").replace("k", "e3")) for bar in bars}
     assert max(rates) == pytest.approx(100_000 / seconds, rel=0.01)
     assert len(bars) == 25
+
+
+def test_the_report_leads_with_the_answers_and_warns_when_all_are_the_same(run, server, api, caplog):
+    server.fault = lambda body: saying(json.dumps({"label": HOSTILE, "score": int(prompt_of(body)[7:]) / 20}))
+    schema = {"type": "object", "properties": {"label": {"type": "string"}, "score": {"type": "number"}}}
+    manifest = run(output_schema=schema, metrics={HOSTILE: "max(output.score)"})
+    (summary,) = [one for one in api.of_run(manifest["flow_run"]["id"], "artifacts") if one["type"] == "markdown"]
+    for page in (report(run), Page(MarkdownIt("commonmark").enable("table").render(summary["data"]))):
+        landmarks = ["All 20 answers in output.label are the same", "0.95", "from 0 to 0.95, mean 0.475", "inferred"]
+        assert sorted(landmarks, key=page.text.index) == landmarks
+        assert not page.tags & {"script", "img", "a", "link"}
+    assert "All 20 answers in output.label are the same" in caplog.text
+
+
+def test_each_step_has_its_tasks_and_its_counts_in_prefect_and_in_the_report(run, server, api):
+    server.fault = lambda body: error(400, "unfit") if prompt_of(body) == "review 3" else None
+    steps = """
+        - {name: "{a}", prompt: "{{ text }}", when: id < 10}
+        - filter: id % 2 = 0
+        - {name: size, model: other, prompt: "Size {{ text }}"}
+    """
+    manifest = run(prompt=None, steps=steps, checks={"max_failed_fraction": 0.05})
+    counts = [
+        ["{a}", "generate", "20", "20", "10", "1", "0", "9"],
+        ["filter", "filter", "20", "11", "0", "1", "0", "0"],
+        ["size", "generate", "11", "11", "0", "1", "0", "10"],
+    ]
+    flow_run = manifest["flow_run"]["id"]
+    artifacts = api.of_run(flow_run, "artifacts")
+    tables = [
+        MarkdownIt("commonmark").enable("table").render(one["data"]) for one in artifacts if one["type"] == "markdown"
+    ]
+    assert len(tables) == 2
+    for page in (report(run), *map(Page, tables)):
+        assert [row for row in page.rows if row in counts] == counts
+    assert [one["data"] for one in artifacts if one["type"] == "progress"] == [100, 100]
+    names = {"{a}: plan", "{a}: probe", "{a}: chunk 1 of 1", "{a}: merge", "filter", "size: chunk 1 of 1"}
+    poll(lambda: names <= {task["name"] for task in api.of_run(flow_run, "task_runs")})
+    poll(lambda: "filter: 20 in, 11 out, 1 failed." in api.log(flow_run))
