@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,6 +98,20 @@ def run(command: Sequence[Any], env: Mapping[str, str] | None = None, cwd: Path 
             errors = "".join(line for _, line in said)
             sys.exit(f"{out.read()[-2000:]}{errors[-4000:]}\n{' '.join(words)} ended with code {process.returncode}.")
         return Finished(out.read(), began, ended, said)
+
+
+def run_with_peak_memory(command: Sequence[Any]) -> tuple[int, float]:
+    """The highest sum of the resident sizes of a process and all that it starts, in bytes, and its seconds."""
+    import psutil
+
+    began, peak = time.monotonic(), 0
+    with psutil.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
+            time.sleep(0.1)
+    check(process.returncode == 0, f"rowmill ended with code {process.returncode}")
+    return peak, time.monotonic() - began
 
 
 class RowmillRun(NamedTuple):

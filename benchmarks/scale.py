@@ -1,7 +1,8 @@
 """Time and memory as the dataset grows: the real command on JSON Lines rows of 200 bytes, with checks on both sides.
 
 Memory is the highest sum, sampled ten times a second, of the resident sizes of Rowmill and all that it starts.
-The stage rate is rows over the manifest's time in ingest, plan, merge and publish. Every output row is checked.
+The stage rate is rows over the manifest's time in ingest, plan, merge, assemble and publish.
+Every output row is checked.
 
 Asking ten million times takes most of an hour even when the server answers at once. With --stored, the store is filled
 beforehand, untimed, so the run asks nothing but reads every answer from the store.
@@ -9,16 +10,12 @@ beforehand, untimed, so the run asks nothing but reads every answer from the sto
 
 import json
 import re
-import subprocess
-import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import harness
 import orjson
-import psutil
 from instant_server import MODEL, InstantServer, instant_server
 
 from rowmill import Job
@@ -62,14 +59,7 @@ def measure(source: Path, rows: int, server: InstantServer, stored: bool, folder
     if stored:
         with ProcessPoolExecutor(1) as pool:  # So that its memory is given back.
             pool.submit(fill_store, Job.from_file(folder / "job.yaml")).result()
-    began, peak = time.monotonic(), 0
-    with psutil.Popen([harness.ROWMILL, "run", folder / "job.yaml"], stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
-            time.sleep(0.1)
-    whole = time.monotonic() - began
-    harness.check(process.returncode == 0, f"rowmill ended with code {process.returncode}")
+    peak, whole = harness.run_with_peak_memory([harness.ROWMILL, "run", folder / "job.yaml"])
     harness.check(server.traffic().requests == (0 if stored else rows), "the server got other requests than it should")
     with (folder / "out.jsonl").open("rb") as output:
         for row, line in zip(range(rows), output, strict=True):

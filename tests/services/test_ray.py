@@ -14,6 +14,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
+import rowmill
 from rowmill import BadJob
 from rowmill.errors import EngineDown
 from rowmill.pipeline.events import listening, on_progress
@@ -323,3 +324,23 @@ def test_an_address_with_no_cluster_is_an_error_that_says_how_to_go_on(run, clus
     ):
         unused.bind(("127.0.0.1", 0))
         run(cluster={"address": f"127.0.0.1:{unused.getsockname()[1]}"})
+
+
+def test_functions_run_on_the_nodes_as_steps(run, cluster):
+    (run.folder / "where.py").write_text(
+        "import os\n"
+        "def node(frame):\n"
+        "    assert 3 not in frame['id'].values\n"
+        "    return [os.environ['NODE_NAME']] * len(frame)\n"
+    )
+    steps = [
+        {"name": "node", "model": f"{run.folder}/where.py:node", "input_column": "id"},
+        {"name": "again", "model": lambda frame: [os.environ["NODE_NAME"]] * len(frame), "input_column": "node"},
+    ]
+    fields = {"cluster": {"address": cluster.address, "replicas": 1}, "max_failed_fraction": 0.05}
+    job = run.job(prompt=None, url=None, model=None, steps=steps, engine="python")
+    result = rowmill.run(job, progress=False, **fields)
+    rows = result.to_list()
+    assert "step node failed: function: raised AssertionError" in rows.pop(3)["again_error"]
+    assert {row[name] for row in rows for name in ("node", "again")} <= {"first", "second"}
+    assert rowmill.run(job, progress=False, max_failed_fraction=0.05).manifest["rows"]["inferred"] == 0

@@ -1,19 +1,24 @@
 """The managed engine on real vLLM. A start takes a minute, so each one is put to several uses."""
 
 import json
+import re
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
+from rowmill import Job
 from support.fake_vllm import is_alive
+from support.models import SENTENCES
 from support.processes import rowmill, start_rowmill, wait_for
 from support.rows import read_rows, write_rows
 from support.vllm import CHAT_MODEL, OPTIONS
 
 pytestmark = [pytest.mark.services, pytest.mark.usefixtures("real_vllm", "prefect_api")]
 
+SYNTHETIC = Path(__file__).parents[2] / "examples" / "synthetic" / "job.yaml"
 SUMS = [{"id": n, "input": f"What is {n // 10} + {n % 10}? Answer with a number."} for n in range(100)]
 
 
@@ -71,24 +76,24 @@ def test_a_job_survives_the_death_of_vllms_engine_and_then_of_rowmill_and_leaves
     assert "rowmill.vllm" in (tmp_path / "log").read_text()
 
 
-def test_sampled_answers_follow_output_schema(tmp_path):
+def test_the_synthetic_example_takes_two_starts_and_its_sampled_answers_follow_output_schema(tmp_path):
     properties = {"label": {"enum": ["pos", "neg"]}, "stars": {"type": "integer", "minimum": 1, "maximum": 5}}
     schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
     sampling = {"temperature": 1, "top_p": 0.95, "top_k": 50, "repetition_penalty": 1.1, "n": 2, "seed": 1}
-    more = [
-        "--output",
-        tmp_path / "out.parquet",
-        "--output-schema",
-        json.dumps(schema),
-        "--sampling",
-        json.dumps(sampling),
-    ]
-    done = rowmill(*command(tmp_path, [{"input": "Rate this review as JSON: it was fine."}] * 8, *more))
+    rating = {"name": "rating", "prompt": "Rate {{ topic }} as JSON.", "output_schema": schema, "sampling": sampling}
+    options = OPTIONS | {"max_model_len": 256, "enable_chunked_prefill": False}
+    args = ["run", SYNTHETIC, "--output", tmp_path / "out.parquet", "--limit", 8, "--json", "--select", "[]"]
+    args += ["--steps", json.dumps([rating, *Job.from_file(SYNTHETIC).steps]), "--engine-options", json.dumps(options)]
+    done = rowmill(*args, "--log-file", tmp_path / "log")
     assert done.returncode == 0, done.stderr
-    column = pq.read_table(tmp_path / "out.parquet")["output"]
-    assert str(column.type.value_type) == "struct<label: string, stars: int64>"
-    answers = [(one["label"], one["stars"]) for pair in column.to_pylist() for one in pair]
-    assert len(answers) == 16
+    assert re.findall(r"Starting \S+ serve (\S+)", (tmp_path / "log").read_text()) == [CHAT_MODEL, SENTENCES]
+
+    output = pq.read_table(tmp_path / "out.sample.parquet")
+    assert len(output) == json.loads(done.stdout)["metrics"]["pairs"] > 0
+    assert all(row["answer"] and row["judge"]["score"] >= 3 and len(row["vector"]) == 384 for row in output.to_pylist())
+    assert str(output["rating"].type.value_type) == "struct<label: string, stars: int64>"
+    answers = [(one["label"], one["stars"]) for pair in output["rating"].to_pylist() for one in pair]
+    assert len(answers) == 2 * len(output)
     assert len(set(answers)) > 1
     assert all(label in ("pos", "neg") and 1 <= stars <= 5 for label, stars in answers)
 
