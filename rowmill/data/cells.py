@@ -47,6 +47,15 @@ def conform(cells: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.A
     return cells.cast(kind)
 
 
+def no_rows(schema: pa.Schema) -> pa.Table:
+    """Arrow's own `empty_table` fails on JSON inside a list or a struct."""
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+def in_one_piece(cells: pa.ChunkedArray) -> pa.Array:
+    return cells.combine_chunks() if cells.num_chunks else pa.nulls(0, cells.type)
+
+
 def take(cells: pa.ChunkedArray, positions: NDArray[np.int64]) -> pa.ChunkedArray:
     try:
         return cells.take(positions)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from rowmill.data.cells import no_rows
 from rowmill.data.declared import check_type_names, declare
 from rowmill.data.input_files import extension, file_name, input_files, input_folder, missing
 from rowmill.data.memory.reader import read_in_memory
@@ -77,7 +78,7 @@ def _from_files(settings: InputSettings, folder: Path, limit: int | None, column
         if not writer.rows:
             where = files[0] if len(files) == 1 else root
             if header:
-                writer.columns.see_table(header.empty_table())
+                writer.columns.see_table(no_rows(header))
             remedy = "Check that it is the right input, and was saved whole."
             _allow_no_rows(writer, settings, [] if header else columns, f"{where}: there are no rows. {remedy}")
         return writer.finish(_combined(digests) if limit is None else None)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from rowmill.data import Status, Table
 from rowmill.errors import BadJob
 from rowmill.modes.prompt import find_column
+from rowmill.types import EMPTY
 
 
 def selected(table: Table, names: Sequence[str], error_columns: Sequence[str], input_name: str) -> Table:
@@ -24,6 +25,6 @@ def _hides_a_failure(table: Table, error_columns: list[str]) -> bool:
     for partition in table.partitions(error_columns):
         failed = [index for index in partition.failures if partition.status(index) is Status.FAILED]
         errors = [partition.values(name) for name in error_columns] if failed else []
-        if not all(any(column[index] for column in errors) for index in failed):
+        if not all(any(column[index] not in (None, str(EMPTY)) for column in errors) for index in failed):
             return True
     return False

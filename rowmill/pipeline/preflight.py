@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-from rowmill.data import Table, first_rows
+import pyarrow as pa
+
+from rowmill.data import JSON, Table, first_rows
+from rowmill.data.schema import with_leaves
 from rowmill.job.settings import CheckSettings
 from rowmill.output.destination import Destination
 from rowmill.output.formatters import load_formatter
@@ -24,4 +27,10 @@ def preflight(
     assembly.metrics.compute(table)
     assembly.published(table)
     load_formatter(destination.settings, assembly.mode_to_format())
-    validate_checks(checks, table.schema)
+    added = {name for step in steps for name in step.added_names}
+    validate_checks(checks, pa.schema([_open(field) if field.name in added else field for field in table.schema]))
+
+
+def _open(field: pa.Field) -> pa.Field:
+    """A function's values have no type yet. Like JSON, they may turn out to have any field."""
+    return field.with_type(with_leaves(field.type, lambda leaf: JSON if leaf == pa.null() else leaf))

@@ -139,7 +139,7 @@ def _prepare(written: Job, options: RunOptions, scratch: Path) -> Run:
     )
     any_column = has_users_formatter(settings) or not all(step.reads_only_wanted_columns for step in models)
     # In memory, a wanted column must hold values that a request could. A selected one need not.
-    also_wanted = [*assembly.metrics.wanted_columns, *([] if source.in_memory else job.select)]
+    also_wanted = [*assembly.metrics.wanted_columns, *([] if source.in_memory and not job.allow_empty else job.select)]
     return Run(
         input=replace(source, any_column_may_be_used=any_column),
         limit=options.limit,

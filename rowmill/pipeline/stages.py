@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import duckdb
+import numpy as np
 
 from rowmill import data, validation
 from rowmill._util.event_loop import run_until_signal
@@ -82,8 +83,12 @@ def ingest(
             break
         rows *= 10
     emit(events.InputRead(source.name, table.files, table.digest))
-    emit(events.StepFinished(where, read.rows, table.rows, counts))
-    return table if limit is None else data.first_rows(table, limit, folder)
+    rows_in = read.rows
+    if limit is not None and table.rows > limit:
+        table = data.first_rows(table, limit, folder)
+        rows_in = int(data.ancestor_ids(table, np.array([limit - 1]))[0]) + 1
+    emit(events.StepFinished(where, rows_in, table.rows, counts))
+    return table
 
 
 @_stage

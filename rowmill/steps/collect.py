@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowmill.data import Table, TakenTable, ancestor_ids
-from rowmill.data.cells import take
+from rowmill.data.cells import in_one_piece, no_rows, take
 from rowmill.data.sizes import BATCH_ROWS
 from rowmill.data.table import FailedValues
 from rowmill.job.table_steps import Collect
@@ -66,7 +66,7 @@ class CollectStep(TableStep):
     def _by_parent(self, table: Table, before: Table, names: list[str]) -> Iterator[tuple[range, np.ndarray, pa.Table]]:
         """Runs of parents that cover them all, each with all of its parts and the id of each part's parent."""
         schema = table.schema
-        waiting = [pa.schema([schema.field(name) for name in names]).empty_table()]
+        waiting = [no_rows(pa.schema([schema.field(name) for name in names]))]
         owners, done = [np.zeros(0, np.int64)], 0
 
         def up_to(end: int) -> Iterator[tuple[range, np.ndarray, pa.Table]]:
@@ -110,5 +110,5 @@ def _lists(parts: pa.Table, owners: np.ndarray, is_failed: np.ndarray) -> list[p
     """`owners` are indexes into `is_failed`."""
     kept = np.flatnonzero(~is_failed[owners])
     offsets = pa.array(np.searchsorted(owners[kept], np.arange(len(is_failed) + 1)), pa.int32())
-    items = (take(column, kept).combine_chunks() for column in parts.columns)
+    items = (in_one_piece(take(column, kept)) for column in parts.columns)
     return [pa.ListArray.from_arrays(offsets, one, mask=pa.array(is_failed)) for one in items]

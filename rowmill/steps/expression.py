@@ -8,8 +8,9 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from rowmill._util import sql
+from rowmill._util import jsontext, sql
 from rowmill.data import JSON, Partition, match_column
+from rowmill.data.cells import in_one_piece, no_rows, to_python
 from rowmill.data.schema import is_list, leaves
 from rowmill.errors import BadJob, InputRefused, did_you_mean
 from rowmill.steps.syntax import cause_of, columns_in
@@ -47,6 +48,16 @@ class Expression:
             else:
                 found[name] = column
         return found
+
+    def arguments(self, rows: pa.Table, sources: dict[str, str]) -> pa.Table:
+        """The columns as DuckDB gets them. `sources` is what `columns` gave."""
+        columns = {name: rows[column] for name, column in sources.items()}
+        for name, cells in columns.items():
+            # A column is JSON when its cells are of several types. As JSON, the text A1 would be "A1", with quotes.
+            is_entered = re.search(rf"""{re.escape(name)}"?\s*[.\[]""", self.text, re.IGNORECASE)
+            if cells.type == JSON and not is_entered:
+                columns[name] = pa.array(map(_as_text, to_python(cells)), pa.string())
+        return pa.table(columns or {"_": pa.nulls(len(rows))})
 
     def bind(self, schema: pa.Schema) -> "RowExpression":
         return RowExpression(self, schema, sql.connect_without_files(self._scratch))
@@ -97,17 +108,16 @@ class RowExpression:
         if self._whole_column:
             self.type = schema.field(self._whole_column).type
             return
-        no_rows = self._arguments(pa.schema([schema.field(name) for name in self.columns]).empty_table())
+        empty = expression.arguments(no_rows(schema), self._sources)
         try:
-            relation = database.from_arrow(no_rows)
+            relation = database.from_arrow(empty)
             relation.filter(f"{self._sql} IS NULL")  # Refuses an aggregate, which would see only one partition.
             relation.select(duckdb.SQLExpression(f"try({self._sql})"))  # Refuses what is random.
             [kind] = relation.select(duckdb.SQLExpression(self._sql)).types
-            self._sql = with_plain_numbers(self._sql, str(kind), no_rows.schema)
-            self.type = JSON if str(kind) == "JSON" else _usual(self._compute(self._sql, no_rows).type)
+            self._sql = with_plain_numbers(self._sql, str(kind), empty.schema)
+            self.type = JSON if str(kind) == "JSON" else _usual(self._compute(self._sql, empty).type)
         except duckdb.Error as error:
-            # A column has no type until it has a value. One with no values at all cannot spoil a result.
-            if not has_untyped_column(no_rows.schema, self._sources):
+            if not may_fit_later(error, empty.schema):
                 raise expression.unfit(error, schema) from None
             self._unbound = Failure("expression", cause_of(error))
 
@@ -117,7 +127,7 @@ class RowExpression:
             return pa.nulls(len(partition)), dict.fromkeys(range(len(partition)), self._unbound)
         if self._whole_column:
             return partition.arrow()[self._whole_column].combine_chunks(), {}
-        rows = self._arguments(partition.arrow())
+        rows = self._expression.arguments(partition.arrow(), self._sources)
         try:
             return self._typed(self._compute(self._sql, rows)), {}
         except (duckdb.OutOfMemoryException, duckdb.InterruptException):
@@ -140,12 +150,9 @@ class RowExpression:
         names = self._expression.names
         return self._sources[names[0]] if names and self._expression.text.strip('"') == names[0] else None
 
-    def _arguments(self, rows: pa.Table) -> pa.Table:
-        return pa.table({name: rows[column] for name, column in self._sources.items()} or {"_": pa.nulls(len(rows))})
-
     def _compute(self, text: str, rows: pa.Table) -> pa.Array:
         relation = self._database.from_arrow(rows).select(duckdb.SQLExpression(text).alias("value"))
-        return relation.to_arrow_table()["value"].combine_chunks()
+        return in_one_piece(relation.to_arrow_table()["value"])
 
     def _typed(self, values: pa.Array) -> pa.Array:
         return values if values.type == self.type else values.cast(self.type)
@@ -161,8 +168,9 @@ class RowExpression:
         return Failure("expression", cause)
 
 
-def has_untyped_column(schema: pa.Schema, names: dict[str, str]) -> bool:
-    return any(pa.null() in leaves(schema.field(name).type) for name in names)
+def may_fit_later(error: duckdb.Error, arguments: pa.Schema) -> bool:
+    """A function's column has no type until it has a value, and nor has any other that is all null."""
+    return isinstance(error, duckdb.BinderException) and any(pa.null() in leaves(field.type) for field in arguments)
 
 
 def with_plain_numbers(text: str, kind: str, arguments: pa.Schema) -> str:
@@ -183,5 +191,11 @@ def _usual(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
+def _as_text(value: object) -> bytes | None:
+    if value is None:
+        return None
+    return value.encode(errors="replace") if isinstance(value, str) else jsontext.dumps(value)
+
+
 def _is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    return kind in (pa.string(), pa.large_string(), pa.string_view(), JSON)

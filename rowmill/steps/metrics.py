@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 
 from rowmill._util import jsontext, sql
 from rowmill.data import Table
-from rowmill.data.cells import to_python
+from rowmill.data.cells import no_rows, to_python
 from rowmill.data.compact import with_small_dictionaries
 from rowmill.errors import BadJob
-from rowmill.steps.expression import Expression, has_untyped_column, with_plain_numbers
+from rowmill.steps.expression import Expression, may_fit_later, with_plain_numbers
 from rowmill.steps.syntax import cause_of
 
 _MOST_BYTES = 100_000
@@ -33,40 +33,25 @@ class Metrics:
 
     def compute(self, table: Table) -> dict[str, Any]:
         """As JSON values. One that is not a finite number, such as the mean of no rows, is None."""
-        if not self._metrics:
-            return {}
+        return {name: self._compute(metric, table) for name, metric in self._metrics.items()}
+
+    def _compute(self, metric: Expression, table: Table) -> Any:
+        """From a copy of its columns in a file, which DuckDB reads within its own memory limit."""
         schema = table.schema
-        columns = list(
-            dict.fromkeys(one for metric in self._metrics.values() for one in metric.columns(schema).values())
-        )
-        file = self._copy(table, columns)
-        with sql.connect_without_files(self._scratch, but=file) as database:
-            rows = database.read_parquet(sql.literal_path(file))
-            values = {name: _compute(metric, rows, columns, schema) for name, metric in self._metrics.items()}
-        file.unlink()
-        return values
-
-    def _copy(self, table: Table, columns: list[str]) -> Path:
-        """The columns, named by their numbers. A last one is there for a job that only counts rows."""
+        sources, file = metric.columns(schema), self._scratch / f"metric-{uuid.uuid4().hex}.parquet"
         self._scratch.mkdir(parents=True, exist_ok=True)
-        file, schema = self._scratch / f"metrics-{uuid.uuid4().hex}.parquet", table.schema
-        types = [*(schema.field(name).type for name in columns), pa.bool_()]
-        numbered = pa.schema([(f"c{number}", kind) for number, kind in enumerate(types)])
-        with pq.ParquetWriter(file, numbered, **sql.PLAIN_PARQUET) as writer:
-            for partition in table.partitions(columns):
-                arrays = [*partition.arrow().columns, pa.nulls(len(partition), pa.bool_())]
-                writer.write_table(with_small_dictionaries(pa.table(arrays, schema=numbered)))
-        return file
+        arguments = metric.arguments(no_rows(schema), sources).schema
+        with pq.ParquetWriter(file, arguments, **sql.PLAIN_PARQUET) as writer:
+            for partition in table.partitions(list(sources.values())):
+                writer.write_table(with_small_dictionaries(metric.arguments(partition.arrow(), sources)))
+        try:
+            with sql.connect_without_files(self._scratch, but=file) as database:
+                return _aggregate(metric, database.read_parquet(sql.literal_path(file)), arguments, schema)
+        finally:
+            file.unlink()
 
 
-def _compute(metric: Expression, rows: duckdb.DuckDBPyRelation, columns: list[str], schema: pa.Schema) -> Any:
-    sources = metric.columns(schema)
-    arguments = pa.schema([schema.field(column).with_name(name) for name, column in sources.items()])
-    if sources:
-        rows = rows.select(
-            *(duckdb.ColumnExpression(f"c{columns.index(one)}").alias(name) for name, one in sources.items())
-        )
-
+def _aggregate(metric: Expression, rows: duckdb.DuckDBPyRelation, arguments: pa.Schema, schema: pa.Schema) -> Any:
     def query(text: str) -> duckdb.DuckDBPyRelation:
         # Beside count(*), anything that is not an aggregate is refused.
         relation = rows.query("output", f"SELECT {text} AS value, count(*) FROM output")
@@ -77,7 +62,7 @@ def _compute(metric: Expression, rows: duckdb.DuckDBPyRelation, columns: list[st
     try:
         bound = query(with_plain_numbers(text, str(query(text).types[0]), arguments))
     except duckdb.Error as error:
-        if has_untyped_column(arguments, sources):
+        if may_fit_later(error, arguments):
             return None
         raise metric.unfit(error, schema) from None
     try:

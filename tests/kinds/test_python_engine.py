@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rowmill
-from rowmill import BadJob, RowmillError
+from rowmill import BadJob, OutputRejected, RowmillError
 from support.rows import read_rows, write_rows
 
 ROWS = [{"id": number, "x": number / 2} for number in range(10)]
@@ -112,6 +112,12 @@ def test_output_schema_types_the_values_before_they_are_there_and_checks_them(ca
     assert (result.to_arrow()["output"].type, result.manifest["rows"]["failed"]) == (pa.float64(), 1)
     with pytest.raises(BadJob, match=r"metrics\.m"):
         call(function, output_schema=schema, metrics={"m": "max(upper(output))"})
+
+
+def test_a_check_may_name_a_field_of_values_whose_type_is_not_known_yet(call):
+    check = {"type": "expect_column_mean_to_be_between", "kwargs": {"column": "output.x", "min_value": 3}}
+    with pytest.raises(OutputRejected, match=r"2\.25"):
+        call(lambda frame: frame, checks={"output": check})
 
 
 def test_the_frame_has_the_rows_own_values(call):

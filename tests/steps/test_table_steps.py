@@ -32,7 +32,8 @@ def test_limit_and_input_checks_see_the_rows_that_where_keeps(run):
     checks = {
         "input": [{"type": "expect_column_values_to_be_between", "kwargs": {"column": "id", "min_value": 11_000}}]
     }
-    run(reviews(12_000), where="id >= 11000", limit=2, checks=checks)
+    where, _ = run(reviews(12_000), where="id >= 11000", limit=2, checks=checks)["steps"]
+    assert (where["rows_in"], where["rows_out"]) == (11_002, 2)
     assert [row["id"] for row in read_rows(run.folder / "out.sample.jsonl")] == [11_000, 11_001]
 
 
@@ -167,3 +168,29 @@ def test_columns_are_found_as_people_spell_them(run, steps):
 def test_an_output_with_row_errors_can_be_the_next_jobs_input(run, steps):
     first = steps(["a"], ASK)
     assert list(steps(first, {"name": "n", "compute": 1})[0])[-4:] == ["row_error", "n", "n_error", "row_error_2"]
+
+
+def test_a_column_of_several_types_is_compared_as_its_text(steps):
+    rows = [{"code": code} for code in ("A1", 7, "7", None, {"k": "A2"})]
+    written = [{"name": "k", "compute": "try(code->>'k')"}, {"filter": "code like 'A%' or code = '7' or k = 'A2'"}]
+    assert [row["code"] for row in steps(rows, *written, metrics={"n": "count(distinct code)"})] == [
+        "A1",
+        7,
+        "7",
+        {"k": "A2"},
+    ]
+    assert steps.manifest["metrics"] == {"n": 3}
+
+
+@pytest.mark.parametrize("kept", ["true", "false"])
+def test_values_of_no_one_type_can_be_exploded_and_collected(run, kept):
+    written = [
+        {"name": "item", "explode": "items"},
+        {"filter": kept},
+        {"collect": "item"},
+        {"name": "n", "compute": "len(item)"},
+    ]
+    fields = {"output": run.folder / "out.parquet", "select": ["item", "n"], "metrics": {"most": "max(len(item))"}}
+    result = rowmill.run(input=[{"items": [1, "a"]}], steps=written, progress=False, **fields)
+    assert result.to_list() == [{"item": [1, "a"], "n": 2} if kept == "true" else {"item": [], "n": 0}]
+    assert len(result.to_pandas()) == len(pq.read_table(run.folder / "out.parquet")) == 1

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowmill.data.cells import to_arrow, to_python
+from rowmill.data.cells import no_rows, to_arrow, to_python
 from rowmill.data.memory.base import Original
 from rowmill.data.schema import JSON, with_leaves
 from rowmill.data.table import Table
@@ -17,7 +17,7 @@ _SCALARS = {type(None), str, int, float, bool}
 
 def arrow_columns(table: Table, names: Sequence[str]) -> pa.Table:
     pieces = [partition.arrow() for partition in table.partitions(names)]
-    return pa.concat_tables(pieces) if pieces else table.schema.empty_table().select(names)
+    return pa.concat_tables(pieces) if pieces else no_rows(table.schema).select(names)
 
 
 def python_columns(table: Table, names: Sequence[str]) -> dict[str, list[Any]]:

@@ -24,7 +24,8 @@ from rowmill.types import Model, Reply, Request
 log = logging.getLogger(__name__)
 
 _MOST_BATCH_BYTES = 64 << 20
-_STOP_SECONDS = 4
+# A call cannot be interrupted, so a run that stops leaves it behind. The next model must wait for the device.
+_STOP_SECONDS, _UNLOAD_SECONDS = 4, 120
 
 
 class _Options(BaseModel):
@@ -59,6 +60,7 @@ class PythonEngine(Engine):
         super().__init__(settings, model)
         self._size = _Options.of(settings).batch_size
         self.concurrency = 2 * self._size
+        self._is_calling = False
 
     @classmethod
     def pin(cls, settings: EngineSettings) -> Model:
@@ -95,7 +97,7 @@ class PythonEngine(Engine):
             await self._batcher.close()
         finally:
             self._thread.submit(lambda: self._lease.give_back(self._loaded))
-            self._thread.stop(_STOP_SECONDS)
+            self._thread.stop(_STOP_SECONDS if self._is_calling else _UNLOAD_SECONDS)
 
     async def infer(self, request: Request) -> Reply:
         return await self._batcher.submit(request.body)
@@ -125,7 +127,14 @@ class PythonEngine(Engine):
         return range(max(1, min(len(first), _MOST_BATCH_BYTES // max(map(len, first), default=1))))
 
     async def _run(self, bodies: list[bytes]) -> Sequence[Reply | RowError]:
-        return await self._thread.call(lambda: self._call(bodies))
+        def call() -> Sequence[Reply | RowError]:
+            self._is_calling = True
+            try:
+                return self._call(bodies)
+            finally:
+                self._is_calling = False
+
+        return await self._thread.call(call)
 
     def _call(self, bodies: list[bytes]) -> Sequence[Reply | RowError]:
         frame = frames.to_frame(bodies)
