@@ -24,4 +24,4 @@ steps:
     model: sentence-transformers/all-MiniLM-L6-v2
     input_column: question
 select: [topic, question, answer, judge, vector]
-metrics: {pairs: count(*), mean_score: avg(judge.score)}
+metrics: {pairs: count(vector), mean_score: avg(judge.score)}

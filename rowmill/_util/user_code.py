@@ -12,7 +12,7 @@ from typing import Any
 
 from rowmill.errors import BadJob
 
-_ROWMILL = f"{Path(__file__).parents[1]}/"
+_NOT_THE_USERS = (f"{Path(__file__).parents[1]}/", importlib.__file__, "<frozen importlib")
 
 # The top-level modules that were found only through `importing_from`, each with its folder.
 _imported_from: dict[str, Path] = {}
@@ -36,7 +36,7 @@ def refuse_unfit_function(
 def describe_error(error: BaseException) -> str:
     """What a user's function raised, and on which of its lines."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = next((frame for frame in frames if not frame.filename.startswith(_ROWMILL)), frames[-1])
+    own = next((frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)), frames[-1])
     return f"raised {type(error).__name__}: {error} ({Path(own.filename).name} line {own.lineno})"
 
 
@@ -56,19 +56,14 @@ def run_module(path: Path, name: str) -> ModuleType:
     return module
 
 
-def forget_imports(but_from: Path | None = None) -> None:
-    """Drops the modules that were found only through `importing_from`, so that they are read again."""
-    for name, origin in list(_imported_from.items()):
-        if origin != but_from:
-            del _imported_from[name]
-            for stale in [module for module in list(sys.modules) if module.partition(".")[0] == name]:
-                del sys.modules[stale]
-
-
 @contextmanager
 def importing_from(folder: Path) -> Iterator[None]:
     """Within the block, the folder's modules can be imported. Two jobs' folders may each have a `helper.py`."""
-    forget_imports(but_from=folder)
+    for name, origin in list(_imported_from.items()):
+        if origin != folder:
+            del _imported_from[name]
+            for stale in [module for module in list(sys.modules) if module.partition(".")[0] == name]:
+                del sys.modules[stale]
     is_on_path = folder in [Path(entry).absolute() for entry in sys.path]
     before = set(sys.modules)
     sys.path.append(str(folder))

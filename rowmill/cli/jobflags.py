@@ -114,6 +114,8 @@ def _value(path: str, text: str, kinds: set[Any]) -> Any:
         try:  # Strict JSON, so that a stop text such as [END] stays text.
             value = json.loads(text)
         except ValueError:
+            if path == "select":
+                return [name.strip() for name in text.strip("[]").split(",")]
             takes_mappings = path.startswith("checks.") or path in ("steps", "messages")
             return _yaml(path, text) if takes_mappings and text.startswith(("[", "{")) else text
         return value if isinstance(value, list | dict) else text

@@ -9,7 +9,7 @@ import uuid
 from array import array
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from fractions import Fraction
 from pathlib import Path
@@ -62,6 +62,20 @@ class FailedValues:
     marks: str
     """A file like those of `Table.marks`."""
 
+    @property
+    def error_column(self) -> str:
+        return f"{self.columns[0]}_error"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The failures that a table had when its rows were last dropped, repeated or collected."""
+
+    rows: int = 0
+    """How many of its rows had failed."""
+    share: Fraction = Fraction(0)
+    """What they count as for the failure budget, which is not their share of these rows."""
+
 
 @dataclass(frozen=True)
 class Table:
@@ -83,17 +97,16 @@ class Table:
     """They count toward a row's status only through `needing` and `with_all_failures`."""
     selected: tuple[str, ...] | None = None
     """Its only columns, if it has been narrowed to some."""
-    least_failed_share: Fraction = Fraction(0)
-    """The share that had failed of the parts which were collected into these rows."""
+    baseline: Baseline = field(default_factory=Baseline)
 
     @property
     def schema(self) -> pa.Schema:
         schema = self._stored_schema()
         for path in self._layers:
             with pa.OSFile(path) as file:
-                for field in pa.ipc.open_file(file).schema:
-                    index = schema.get_field_index(field.name)
-                    schema = schema.append(field) if index < 0 else schema.set(index, field).remove_metadata()
+                for added in pa.ipc.open_file(file).schema:
+                    index = schema.get_field_index(added.name)
+                    schema = schema.append(added) if index < 0 else schema.set(index, added).remove_metadata()
         return schema if self.selected is None else pa.schema([schema.field(name) for name in self.selected])
 
     def _stored_schema(self) -> pa.Schema:
@@ -184,7 +197,7 @@ class Table:
     def marked(self, failures: Iterable[tuple[int, Failure]], columns: Sequence[str] | None = None) -> Self:
         """The same rows with more failures, given in order of id: of these columns, or else of the whole row.
 
-        A row keeps its first.
+        A row keeps its first. `failures` is read to its end at once, so a step can do its work in that generator.
         """
         path = write_marks(self.folder, ([int(row), *failure] for row, failure in failures))
         if columns is None:
@@ -209,11 +222,16 @@ class Table:
                 yield row, failure
 
     def failed_share(self) -> Fraction:
-        """What the failure budget judges. No step that drops or repeats rows changes it."""
-        return max(self.least_failed_share, self._share_of(sum(1 for _ in self.failures())))
+        """What the failure budget judges: the baseline, and the share of these rows that has failed since."""
+        since = Fraction(self._failed_rows() - self.baseline.rows, self.rows or 1)
+        return min(Fraction(1), self.baseline.share + since)
 
-    def _share_of(self, failed: int) -> Fraction:
-        return Fraction(failed, self.rows or 1)
+    def with_failed_share(self, share: Fraction) -> Self:
+        """The same rows, whose failures so far count as this share."""
+        return replace(self, baseline=Baseline(self._failed_rows(), share))
+
+    def _failed_rows(self) -> int:
+        return sum(1 for _ in self.failures())
 
     @property
     def _layers(self) -> list[str]:

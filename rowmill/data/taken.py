@@ -6,7 +6,6 @@ It holds only their ids. A copy of a long text for each of its parts would grow 
 import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from rowmill.data.partition import Partition
 from rowmill.data.sizes import BATCH_ROWS, spans
-from rowmill.data.table import LINES, Origin, Table, json_lines, write_marks
+from rowmill.data.table import LINES, Baseline, Origin, Table, json_lines, write_marks
 
 Ids = NDArray[np.int64]
 
@@ -26,8 +25,6 @@ class TakenTable(Table):
     parent: Table
     parts: str | None = None
     """The name of the step that made its rows, if they are parts of their parents."""
-    share_at_first: Fraction = Fraction(0)
-    failed_at_first: int = 0
 
     def origins(self) -> Iterator[Origin]:
         return self.parent.origins()
@@ -65,9 +62,6 @@ class TakenTable(Table):
         parents = np.asarray(self._lines(start, BATCH_ROWS), np.int64)
         return parents[: np.searchsorted(parents, partition.ids.stop)] - partition.start
 
-    def _share_of(self, failed: int) -> Fraction:
-        return min(Fraction(1), self.share_at_first + super()._share_of(failed - self.failed_at_first))
-
 
 class Taker:
     """Makes a TakenTable from ids, which come in order."""
@@ -97,15 +91,14 @@ class Taker:
             marks=tuple(map(inherited, parent.marks)),
             failed_values=tuple(replace(one, marks=inherited(one.marks)) for one in parent.failed_values),
         )
-        failed = sum(1 for _ in table.failures())
-        return replace(table, share_at_first=parent.failed_share(), failed_at_first=failed)
+        return table.with_failed_share(parent.failed_share())
 
 
 def first_rows(table: Table, rows: int, scratch: Path) -> TakenTable:
     taker = Taker(scratch)
     taker.add(np.arange(min(rows, table.rows)))
     # The failures of the rows that are left out say nothing of these.
-    return replace(taker.finish(table), share_at_first=Fraction(0), failed_at_first=0)
+    return replace(taker.finish(table), baseline=Baseline())
 
 
 def ancestor_ids(table: Table, ids: Ids, ancestor: Table | None = None) -> Ids:

@@ -94,6 +94,7 @@ class ModeSettings:
     urls: tuple[str, ...] = field(default=(), repr=False)
     is_sample: bool = False
     """Whether the rows are only the first of the input, so that a later one may have a key that they lack."""
+    is_one_of_steps: bool = False
 
 
 @dataclass(frozen=True)

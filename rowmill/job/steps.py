@@ -1,13 +1,13 @@
 """A job's `steps`. A model step becomes a job of its own, made of its fields and those that it inherits."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
 from rowmill.errors import did_you_mean
 from rowmill.job.problems import describe_problems
-from rowmill.job.table_steps import TABLE_STEPS, Collect, Explode, Split, TableStep
+from rowmill.job.table_steps import TABLE_STEPS, Collect, Explode, Split, TableStepFields
 
 if TYPE_CHECKING:
     from rowmill.job.job import Job
@@ -28,18 +28,18 @@ _OF_A_SERVER = ("url", "api_key_env", "api_key_block")
 _ONLY_WHEN_SAMPLING = ("n", "top_p", "top_k")
 
 
-class Step(NamedTuple):
+class WrittenStep(NamedTuple):
     name: str | None
     """None for the one model step of a job without `steps`."""
-    settings: "Job | TableStep"
+    settings: "Job | TableStepFields"
     when: str | None = None
 
 
-def steps_of(job: "Job") -> list[Step]:
+def steps_of(job: "Job") -> list[WrittenStep]:
     """Raises ValueError."""
     if not job.steps:
-        return [Step(None, job)]
-    steps: list[Step] = []
+        return [WrittenStep(None, job)]
+    steps: list[WrittenStep] = []
     for number, fields in enumerate(job.steps, 1):
         place = f"step {fields.get('name') or number}"
         try:
@@ -53,14 +53,14 @@ def steps_of(job: "Job") -> list[Step]:
 
 
 def model_jobs(job: "Job") -> Iterator["Job"]:
-    return (step.settings for step in steps_of(job) if not isinstance(step.settings, TableStep))
+    return (step.settings for step in steps_of(job) if not isinstance(step.settings, TableStepFields))
 
 
 def _kinds(fields: dict[str, Any]) -> list[str]:
     return [kind for kind in TABLE_STEPS if kind in fields]
 
 
-def _step(job: "Job", fields: dict[str, Any], earlier: list[Step]) -> Step:
+def _step(job: "Job", fields: dict[str, Any], earlier: list[WrittenStep]) -> WrittenStep:
     kinds, taken = _kinds(fields), [str(step.name).lower() for step in earlier]
     if len(kinds) > 1:
         raise ValueError(f"it has both {kinds[0]} and {kinds[1]}. Make each a step of its own.")
@@ -76,10 +76,10 @@ def _step(job: "Job", fields: dict[str, Any], earlier: list[Step]) -> Step:
         _refuse_nothing_to_collect(settings.collect, earlier)
         usual = f"collect {settings.collect}"
     names = (usual, *(f"{usual} {number}" for number in range(2, len(earlier) + 2)))
-    return Step(fields.get("name") or next(name for name in names if name.lower() not in taken), settings)
+    return WrittenStep(fields.get("name") or next(name for name in names if name.lower() not in taken), settings)
 
 
-def _refuse_nothing_to_collect(name: str, earlier: list[Step]) -> None:
+def _refuse_nothing_to_collect(name: str, earlier: list[WrittenStep]) -> None:
     still_parts: list[str] = []
     for _, settings, _ in earlier:
         if isinstance(settings, Split | Explode):
@@ -91,7 +91,7 @@ def _refuse_nothing_to_collect(name: str, earlier: list[Step]) -> None:
         raise ValueError(f"collect: {name} is no earlier split or explode step that is still to be collected.{hint}")
 
 
-def _model_step(job: "Job", fields: dict[str, Any]) -> Step:
+def _model_step(job: "Job", fields: dict[str, Any]) -> WrittenStep:
     for field in fields:
         if field not in _MODEL_STEP_FIELDS:
             raise ValueError(_not_a_field(str(field), type(job)))
@@ -108,7 +108,7 @@ def _model_step(job: "Job", fields: dict[str, Any]) -> Step:
             own[field] = {key: inner for key, inner in merged.items() if inner is not None}
     shared = {field: job._given(field) for field in _SHARED}
     settings = type(job).model_validate(shared | inherited | own | {"output_column": name})
-    return Step(name, settings, None if when in (None, "") else str(when))
+    return WrittenStep(name, settings, None if when in (None, "") else str(when))
 
 
 def _not_a_field(field: str, job: type["Job"]) -> str:
@@ -125,32 +125,37 @@ def _not_a_field(field: str, job: type["Job"]) -> str:
 
 def _inherited(job: "Job", own: dict[str, Any]) -> dict[str, Any]:
     """The top level's fields, but for those that belong to another model, server, engine or mode than the step's."""
-    top = job.model_dump(include=set(INHERITED), exclude_defaults=True)
-    if job.model:
-        top["model"] = job._given("model")
+    top = job.model_dump(include=set(INHERITED), exclude_defaults=True) | {"model": job._given("model")}
+    place, top_place = _where_it_runs(job, own), _where_it_runs(job, {})
+    names_another_engine = own.get("engine") not in (None, "auto", job.engine) and job.engine != "auto"
     left_out: list[str] = []
-    engine = "python" if callable(own.get("model")) else own.get("engine") or "auto"
-    if "model" in own and own["model"] != top.get("model"):
+    if own.get("model", top["model"]) != top["model"]:
         left_out += _OF_A_MODEL
-    if "url" in own and own["url"] != top.get("url"):
+    if own.get("url", job.url) != job.url or place != "server":
         left_out += _OF_A_SERVER
-        if bool(own["url"]) != bool(job.url):
-            left_out += ["engine", "engine_options"]
-    if engine not in ("auto", job.engine):
-        if engine not in ("openai", "kserve"):
-            left_out += _OF_A_SERVER
-        if job.engine != "auto" or engine == "python" or (job.url and "url" in left_out):
-            left_out.append("engine_options")
-    if (engine == "python") != (job.engine == "python") and (engine != "auto" or "engine" in left_out):
-        left_out += ["model", "mode", "engine", "output_schema", "tensors", *_OF_A_MODEL]
-    if isinstance(own.get("messages"), list) and any(_is_system(turn) for turn in own["messages"]):
+    if place != top_place or names_another_engine:
+        left_out += ["engine", "engine_options"]
+    if place != top_place and "function" in (place, top_place):
+        left_out += ["model", "mode", "output_schema", "tensors", *_OF_A_MODEL]
+    if isinstance(own.get("messages"), list) and any(map(_is_system, own["messages"])):
         left_out.append("system")
     if isinstance(own.get("sampling"), dict) and own["sampling"].get("temperature") == 0:
         top["sampling"] = {key: one for key, one in top.get("sampling", {}).items() if key not in _ONLY_WHEN_SAMPLING}
+
     top = {field: value for field, value in top.items() if field not in left_out}
-    engine = top.get("engine", engine) if engine == "auto" else engine
-    mode = own.get("mode") or top.get("mode") or ("predict" if engine == "python" else "generate")
+    engine, usual_mode = ("python", "predict") if place == "function" else ("auto", "generate")
+    mode = own.get("mode") or top.get("mode") or usual_mode
     return {field: value for field, value in top.items() if job._has_effect(field, mode, engine)}
+
+
+def _where_it_runs(job: "Job", own: dict[str, Any]) -> Literal["function", "server", "here"]:
+    """By the step's own fields, and else by the top level's."""
+    if callable(own.get("model")):
+        return "function"
+    engine = own.get("engine") or ("auto" if "url" in own or "engine" in own else job.engine)
+    if engine == "auto":
+        return "server" if own.get("url", job.url) else "here"
+    return "function" if engine == "python" else "server" if engine in ("openai", "kserve") else "here"
 
 
 def _is_system(turn: Any) -> bool:

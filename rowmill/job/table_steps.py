@@ -15,11 +15,11 @@ def _as_text(value: Any) -> Any:
 Expression = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), BeforeValidator(_as_text)]
 
 
-class TableStep(Section):
+class TableStepFields(Section):
     kind: ClassVar[str]
 
 
-class Compute(TableStep):
+class Compute(TableStepFields):
     """Adds a column."""
 
     kind = "compute"
@@ -29,7 +29,7 @@ class Compute(TableStep):
     """Its value, as an expression."""
 
 
-class Filter(TableStep):
+class Filter(TableStepFields):
     """Drops rows."""
 
     kind = "filter"
@@ -39,7 +39,7 @@ class Filter(TableStep):
     """What summaries call the step. Default: filter."""
 
 
-class Split(TableStep):
+class Split(TableStepFields):
     """Gives a row for each part of a text."""
 
     kind = "split"
@@ -61,7 +61,7 @@ class Split(TableStep):
         return self
 
 
-class Explode(TableStep):
+class Explode(TableStepFields):
     """Gives a row for each item of a list."""
 
     kind = "explode"
@@ -71,7 +71,7 @@ class Explode(TableStep):
     """A column of lists, or an expression that gives a list."""
 
 
-class Collect(TableStep):
+class Collect(TableStepFields):
     """Goes back to the rows that were split or exploded, with the columns added since as lists."""
 
     kind = "collect"
@@ -81,4 +81,4 @@ class Collect(TableStep):
     """What summaries call the step. Default: collect, and that name."""
 
 
-TABLE_STEPS: dict[str, type[TableStep]] = {step.kind: step for step in (Compute, Filter, Split, Explode, Collect)}
+TABLE_STEPS: dict[str, type[TableStepFields]] = {step.kind: step for step in (Compute, Filter, Split, Explode, Collect)}

@@ -3,7 +3,7 @@
 One row without a key proves nothing, and a JSON column's type does not list its keys, so they are noted as rows render.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from inspect import isroutine
 from itertools import pairwise
@@ -120,10 +120,26 @@ def why_type_lacks(kind: pa.DataType, path: Sequence[str]) -> str | None:
             return f"but the keys of {above} are {', '.join(kind.names[:20])[:500]}.{hint}"
         if kind == pa.string():
             return f"but {above} is text. For keys, give its step an output_schema, or declare it in input_schema."
+        if pa.types.is_list(kind):
+            return f"but {above} is a list. For the {key} of each item, write {above} | map(attribute='{key}')."
         if not pa.types.is_struct(kind):
             return None
         kind = kind.field(key).type
     return None
+
+
+def why_no_type_has(kinds: Iterable[pa.DataType], key: str) -> str | None:
+    """The same for a key at any depth, if it looks like a slip for one that is there."""
+    keys: set[str] = set()
+    waiting = list(kinds)
+    while waiting:
+        kind = waiting.pop()
+        if pa.types.is_map(kind) or kind in (pa.null(), pa.json_()):
+            return None
+        keys.update(kind.names if pa.types.is_struct(kind) else ())
+        waiting += [kind.field(index).type for index in range(kind.num_fields)]
+    hint = "" if key in keys else did_you_mean(key, keys)
+    return f"but no value has that key.{hint}" if hint else None
 
 
 def _has_field(kind: pa.DataType, name: str) -> bool:

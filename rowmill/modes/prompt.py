@@ -16,7 +16,7 @@ from rowmill.data.nan import may_hold_nan, nan_as_null
 from rowmill.engines.tokens import text_of
 from rowmill.errors import BadJob, InputRefused, RowError, did_you_mean
 from rowmill.job.settings import ModeSettings, PromptFunction
-from rowmill.modes.nested_keys import KeyUse, holds_key, holds_path, why_type_lacks
+from rowmill.modes.nested_keys import KeyUse, holds_key, holds_path, why_no_type_has, why_type_lacks
 from rowmill.modes.prompt_limit import MOST_CHARACTERS, check_length
 from rowmill.modes.template import Template
 from rowmill.types import INVALID_INPUT
@@ -157,7 +157,13 @@ class _FromTemplate(Prompter):
 
     def render(self, row: dict[str, Any]) -> str | None:
         values = self.values(row)
-        return None if values and all(map(is_blank, values)) else self._template.render(values)
+        return None if values and all(map(self.is_empty, values)) else self._template.render(values)
+
+    def is_empty(self, value: Any) -> bool:
+        """Collect gives a list of nulls for a row whose parts were all skipped."""
+        if self._settings.is_one_of_steps and isinstance(value, list):
+            return all(map(self.is_empty, value))
+        return is_blank(value)
 
     def values(self, row: dict[str, Any]) -> list[Any]:
         values = [row.get(name) for name in self.columns]
@@ -189,11 +195,15 @@ class _FromTemplate(Prompter):
         return warnings
 
     def refuse_unknown_keys(self, schema: pa.Schema) -> None:
+        types = {name: schema.field(one).type for name, one in zip(self._template.names, self.columns, strict=True)}
         for spelling, use in self._template.keys.uses.items():
-            if use.path and use.path[0] in self._template.names and not use.is_optional:
-                column = self.columns[self._template.names.index(use.path[0])]
-                if cause := why_type_lacks(schema.field(column).type, use.path):
-                    raise InputRefused(f"{self._settings.input.name}: the prompt uses {{{{ {spelling} }}}}, {cause}")
+            cause = None
+            if use.path and use.path[0] in types:
+                cause = why_type_lacks(types[use.path[0]], use.path)
+            elif spelling == use.key:  # A filter's attribute.
+                cause = why_no_type_has(types.values(), use.key)
+            if cause and not use.is_optional:
+                raise InputRefused(f"{self._settings.input.name}: the prompt uses {{{{ {spelling} }}}}, {cause}")
 
     def _any_row_holds(self, table: Table, use: KeyUse) -> bool:
         if use.path and use.path[0] in self._template.names:
@@ -214,7 +224,7 @@ class _FromMessages(Prompter):
 
     def render(self, row: dict[str, Any]) -> list[dict[str, str]] | None:
         values = [turn.values(row) for turn in self._turns]
-        if self.columns and all(is_blank(value) for of_turn in values for value in of_turn):
+        if self.columns and all(self._turns[0].is_empty(value) for of_turn in values for value in of_turn):
             return None
         messages = self._messages(values)
         return None if is_blank(messages[self._question]["content"]) else _without_blank_instructions(messages)

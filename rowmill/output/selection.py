@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rowmill.data import Status, Table
+from rowmill.data import Status, Table, match_column
 from rowmill.errors import BadJob
 from rowmill.modes.prompt import find_column
 from rowmill.types import EMPTY
@@ -12,6 +12,9 @@ from rowmill.types import EMPTY
 def selected(table: Table, names: Sequence[str], error_columns: Sequence[str], input_name: str) -> Table:
     """The table's last column is its row errors. It is kept too, if a failed row would pass for a good one without."""
     remedy = "Name one of them, as in [id, output]."
+    for name in names:
+        if "." in name and not match_column(name, table.schema.names):
+            raise BadJob(f"select takes whole columns, and {name} is none. For a field, add a compute step.")
     columns = [find_column(input_name, table.schema, name, f"select has {name}", remedy) for name in names]
     if repeated := [name for position, name in enumerate(columns) if name in columns[:position]]:
         raise BadJob(f"select has {repeated[0]} twice. Keep one.")

@@ -60,7 +60,7 @@ def preview(job: Job, options: RunOptions, show: int) -> Preview:
 
 
 def _table_step(step: TableStep, info: StepInfo) -> StepPreview:
-    waiting = f" {info.unanswered:,} of them wait for an earlier step." if info.unanswered else ""
+    waiting = f" Waiting for an earlier step: {info.unanswered:,}." if info.unanswered else ""
     outcome = f"{count(info.rows_in, 'row')} in, {info.rows_out:,} out"
     outcome += f", {info.failed:,} failed.{waiting}" if info.failed else f".{waiting}"
     return StepPreview(

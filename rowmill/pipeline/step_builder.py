@@ -14,8 +14,7 @@ from rowmill.executors.ray.sizing import check_cluster
 from rowmill.job import split
 from rowmill.job.job import Job
 from rowmill.job.settings import EngineSettings, Hold
-from rowmill.job.steps import Step as WrittenStep
-from rowmill.job.steps import steps_of
+from rowmill.job.steps import WrittenStep, steps_of
 from rowmill.output.targets import Targets
 from rowmill.pipeline.options import RunOptions
 from rowmill.steps import ModelStep, TableStep, table_step_class
@@ -106,7 +105,7 @@ class StepBuilder:
         )
         planning = split.plan_settings(job, retry_invalid=options.retry_invalid)
         return ModelStep(
-            replace(split.mode_settings(job), is_sample=is_sample),
+            replace(split.mode_settings(job), is_sample=is_sample, is_one_of_steps=step.name is not None),
             replace(planning, is_one_of_steps=step.name is not None),
             assignment,
             Ledger(self.tags, asking_again, root, is_sample=is_sample, writes=not options.read_only),
@@ -122,7 +121,7 @@ class StepBuilder:
                 step.assignment = replace(step.assignment, engine=engine)
                 later = steps[position + 1 :]
                 next_use = next((at for at, other in enumerate(names[position + 1 :]) if other == name), None)
-                # A replica on this machine could not make it free the device.
+                # A step on Ray may get this machine's device, and its replicas cannot stop a model that is held here.
                 step.frees_its_model = next_use is None or any(
                     other.assignment.settings.cluster.address for other in later[:next_use]
                 )

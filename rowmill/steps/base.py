@@ -73,5 +73,5 @@ def naming(step: str | None) -> Iterator[None]:
         yield
     except RowmillError as error:
         if step:
-            error.args = (f"step {step}: {error}",)
+            error.args = (f"step {step}: {str(error).removeprefix(f'{step}: ')}",)
         raise

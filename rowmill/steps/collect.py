@@ -35,15 +35,16 @@ class CollectStep(TableStep):
     def apply(self, table: Table) -> tuple[Table, Counts]:
         before = self._before_parts(table)
         steps = table.failed_values[len(before.failed_values) :]
-        collected = replace(before, least_failed_share=table.failed_share())
+        collected = before
         for step in steps:
             collected = collected.marked(_of_parents(table, step, before), step.columns)
+        collected = collected.with_failed_share(max(collected.failed_share(), table.failed_share()))
         failures = [FailureReader(_only(collected, one).failures()) for one in collected.failed_values[-len(steps) :]]
 
         schema, fields = table.schema, []
         for step in steps:
             fields += [(name, pa.list_(schema.field(name).type)) for name in step.columns]
-            fields.append((f"{step.columns[0]}_error", pa.string()))
+            fields.append((step.error_column, pa.string()))
         counts = Counts()
         with ColumnWriter(self._context.scratch, pa.schema(fields)) as writer:
             for ids, owners, parts in self._by_parent(table, before, [name for one in steps for name in one.columns]):

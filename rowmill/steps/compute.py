@@ -13,7 +13,8 @@ from rowmill.steps.added_columns import ColumnWriter, storable
 from rowmill.steps.base import RENAME, StepContext, TableStep
 from rowmill.steps.counts import Counts
 from rowmill.steps.expression import Expression
-from rowmill.steps.failures import error_column, failed_in, flags, named
+from rowmill.steps.failures import error_column, failed_in, flags, named, partitions_for_expression
+from rowmill.steps.row_expression import RowExpression
 from rowmill.types import Failure
 
 
@@ -35,12 +36,12 @@ class ComputeStep(TableStep):
 
     def apply(self, table: Table) -> tuple[Table, Counts]:
         refuse_hiding(table.schema, self.added_names, self._context.input_name, RENAME)
-        expression, counts = self._expression.bind(table.schema), Counts()
+        expression, counts = RowExpression(self._expression, table.schema), Counts()
         kind = storable(expression.type)
         writer = ColumnWriter(self._context.scratch, pa.schema(zip(self.added_names, [kind, pa.string()], strict=True)))
 
         def write_column() -> Iterator[tuple[int, Failure]]:
-            for partition in table.needing(expression.columns).partitions(expression.columns):
+            for partition in partitions_for_expression(table, expression.columns):
                 values, own = expression.evaluate(partition)
                 carried = failed_in(partition)
                 failures = own | carried

@@ -1,11 +1,12 @@
 """Failures on their way from step to step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from rowmill.data import Partition
+from rowmill.data import Partition, Table
 from rowmill.types import EMPTY, UNANSWERED, Failure
 
 _NAMED = "step "
@@ -58,3 +59,19 @@ class FailureReader:
             found[self._next[0] - ids.start] = self._next[1]
             self._next = next(self._failures, None)
         return found
+
+
+def partitions_for_expression(table: Table, columns: list[str]) -> Iterator[Partition]:
+    """Their failures are those of the values that it needs. It takes on a step's failures by reading its error."""
+    unhandled = replace(
+        table, failed_values=tuple(one for one in table.failed_values if one.error_column not in columns)
+    )
+    waiting = FailureReader(pair for pair in handled_failures(table, columns) if pair[1].is_unanswered)
+    for partition in unhandled.needing(columns).partitions(columns):
+        yield replace(partition, failures=waiting.within(partition.ids) | partition.failures)
+
+
+def handled_failures(table: Table, columns: list[str]) -> Iterator[tuple[int, Failure]]:
+    """Those of the steps whose error columns are among these."""
+    handled = tuple(one for one in table.failed_values if one.error_column in columns)
+    return replace(table, marks=(), failed_values=handled).failures()

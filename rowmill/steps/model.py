@@ -19,8 +19,9 @@ from rowmill.steps.added_columns import ColumnWriter
 from rowmill.steps.base import RENAME, Step
 from rowmill.steps.counts import Counts
 from rowmill.steps.expression import Expression
-from rowmill.steps.failures import failed_in, named
+from rowmill.steps.failures import failed_in, named, partitions_for_expression
 from rowmill.steps.merge import Merger
+from rowmill.steps.row_expression import bind_condition
 from rowmill.steps.servers import Servers, find_servers
 from rowmill.store import ModelCache
 from rowmill.store.ledger import Ledger
@@ -91,7 +92,7 @@ class ModelStep(Step):
         added, remedy = added_columns(mode), RENAME if self.name else "Set output_column to another name."
         refuse_hiding(table.schema, added.names, self.settings.input.name, remedy)
         if self._when:
-            self._when.bind_condition(table.schema)
+            bind_condition(self._when, table.schema)
         if self.name:
             mode.refuse_unknown_keys()
         with ColumnWriter(self._scratch, added) as writer:
@@ -131,8 +132,8 @@ class ModelStep(Step):
 
     def _unwanted(self, table: Table, when: Expression) -> Iterator[tuple[int, Failure]]:
         """The rows for which the condition does not hold, or cannot be told."""
-        condition = when.bind_condition(table.schema)
-        for partition in table.needing(condition.columns).partitions(condition.columns):
+        condition = bind_condition(when, table.schema)
+        for partition in partitions_for_expression(table, condition.columns):
             holds, own = condition.holds(partition)
             unwanted = dict.fromkeys(np.flatnonzero(~holds).tolist(), SKIPPED)
             unwanted |= {index: named(self.name, failure) for index, failure in own.items()} | failed_in(partition)

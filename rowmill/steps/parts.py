@@ -16,7 +16,8 @@ from rowmill.steps.added_columns import ColumnWriter
 from rowmill.steps.base import RENAME, StepContext, TableStep
 from rowmill.steps.counts import Counts
 from rowmill.steps.expression import Expression
-from rowmill.steps.failures import error_column, failed_in, named
+from rowmill.steps.failures import error_column, failed_in, named, partitions_for_expression
+from rowmill.steps.row_expression import RowExpression
 from rowmill.types import EMPTY, Failure
 
 
@@ -59,12 +60,12 @@ class PartsStep(TableStep):
         refuse_hiding(table.schema, self.added_names, self._context.input_name, RENAME)
         column = match_column(self._source, table.schema.names)
         source = self._expression('"{}"'.format(column.replace('"', '""')) if column else self._source)
-        bound, counts, taker = source.bind(table.schema), Counts(), Taker(self._context.scratch)
+        bound, counts, taker = RowExpression(source, table.schema), Counts(), Taker(self._context.scratch)
         types = [self._part_type(bound.type), pa.int64(), pa.string()]
         writer = ColumnWriter(self._context.scratch, pa.schema(zip(self.added_names, types, strict=True)))
 
         def write_parts() -> Iterator[tuple[int, Failure]]:
-            for partition in table.needing(bound.columns).partitions(bound.columns):
+            for partition in partitions_for_expression(table, bound.columns):
                 values, own = bound.evaluate(partition)
                 parts, carried = self._parts(values), failed_in(partition)
                 failures = parts.failures | own | carried

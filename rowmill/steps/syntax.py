@@ -36,8 +36,9 @@ def columns_in(text: str, field: str, database: duckdb.DuckDBPyConnection) -> li
 
 
 def cause_of(error: Exception) -> str:
-    """DuckDB's message, without its kind and the lines that quote the query."""
-    return str(error).partition("\n")[0].partition("Error: ")[2].rstrip(".!")[:300] or type(error).__name__
+    """DuckDB's message, without its kind, its advice on settings and the lines that quote the query."""
+    message = str(error).partition("\n")[0].partition("Error: ")[2].partition(" Use TRY(")[0]
+    return message.rstrip(".!")[:300] or type(error).__name__
 
 
 def _names(node: Any, variables: frozenset[str], field: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A function of the user's as the model."""
 
 import datetime as dt
+import importlib
 import os
 import shutil
 import subprocess
@@ -77,8 +78,11 @@ def test_a_failing_batch_is_halved_until_only_its_bad_row_fails(call):
     [
         (lambda frame: frame["nothing"], "raised KeyError"),
         (lambda frame: [1, *frame["id"]], "returned 2 values for a frame of 1"),
-        (lambda frame: "a" * len(frame), "returned a str"),
-        (lambda frame: None, "returned a NoneType"),
+        (lambda frame: "a" * len(frame), "one value of type str"),
+        (lambda frame: None, "one value of type NoneType"),
+        (lambda frame: (frame["id"].tolist(),), "one value of type tuple"),
+        (lambda frame: frame.set_index("id")["x"].sort_index(), "Series with another index"),
+        (lambda frame: frame[["x", "x"]], "two columns of one name"),
         (lambda frame: [object()] * len(frame), "cannot be stored"),
         (lambda frame, more: frame, "does not take its arguments"),
         (lambda frame: sys.exit(3), "raised SystemExit"),
@@ -151,6 +155,50 @@ def test_a_function_is_asked_again_when_what_it_uses_has_changed(call):
         assert inferred(call(function)) == 0
 
 
+def test_attributes_and_modules_that_a_function_imports_are_in_its_key(call, tmp_path, monkeypatch):
+    class Model:
+        _weight = 1
+
+        def __call__(self, frame):
+            import my_weights
+
+            return [self._weight * weigh.by * my_weights.BY] * len(frame)
+
+    def weigh(): ...
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_weights.py").write_text("BY = 1")
+    weigh.by = 1
+    seen = [outputs(call(Model()))[0]]
+    for holder, name in ((Model, "_weight"), (weigh, "by"), (sys.modules["my_weights"], "BY")):
+        setattr(holder, name, 2)
+        seen.append(outputs(call(Model()))[0])
+    del sys.modules["my_weights"]
+    assert seen == [1, 2, 4, 8]
+
+
+@pytest.mark.parametrize("line", ["from pk.util import BY", "from .util import BY"])
+@pytest.mark.parametrize("found_by", ["file", "path"])
+def test_the_code_that_runs_is_the_code_in_the_key_whatever_the_caller_has_imported(
+    call, tmp_path, monkeypatch, line, found_by
+):
+    (package := tmp_path / "pk").mkdir()
+    if "from ." in line:
+        (package / "__init__.py").touch()
+    (package / "util.py").write_text("BY = 1")
+    (package / "m.py").write_text(f"{line}\ndef f(frame):\n    return frame['id'] * BY")
+    monkeypatch.syspath_prepend(tmp_path)
+    imported = importlib.import_module("pk.m")
+    try:
+        for by in (2, 3):
+            (package / "util.py").write_text(f"BY = {by}")
+            assert outputs(call("pk.m:f" if found_by == "path" else f"{package}/m.py:f", engine="python"))[1] == by
+        assert (sys.modules["pk.m"], imported.BY) == (imported, 1)
+    finally:
+        for name in ("pk", "pk.m", "pk.util"):
+            del sys.modules[name]
+
+
 def test_a_function_has_the_same_key_in_another_process(tmp_path):
     script = """
 import rowmill
@@ -191,7 +239,7 @@ def test_a_module_loads_once_for_its_steps_and_not_at_all_when_they_are_stored(t
     assert loads(helper_py="FACTOR = 4 ") == (1, 7)
     assert loads(weights_bin="2") == (1, 7)
     assert loads(mine_py=MODULE.replace("> 4", "> 0")) == (1, 9)
-    assert not {"helper", "_rowmill_model_mine"} & sys.modules.keys()
+    assert not {"helper", "mine"} & sys.modules.keys()
 
 
 @pytest.mark.parametrize(
@@ -205,7 +253,7 @@ def test_a_module_loads_once_for_its_steps_and_not_at_all_when_they_are_stored(t
         (MODULE, {"tensors": {"datatype": "FP32"}}, "takes only tensors.columns"),
         (MODULE, {"mode": "generate"}, "python has no mode generate"),
         ("def double(:", {}, "mine.py line 1"),
-        ("double = 1 / 0", {}, "raised ZeroDivisionError"),
+        ("double = 1 / 0", {}, "raised ZeroDivisionError.*mine.py line 1"),
         ("double = 2", {}, "cannot be called"),
     ],
 )

@@ -3,6 +3,7 @@
 import pytest
 
 from rowmill import OutputRejected
+from support.server import error, prompt_of
 
 ASK = {"name": "answer", "prompt": "{{ text }}"}
 JUDGE = {"name": "judge", "prompt": "Judge {{ text }}: {{ answer }}"}
@@ -121,3 +122,23 @@ def test_dropping_or_repeating_rows_does_not_change_the_share_that_failed(steps,
 def test_a_step_whose_few_rows_all_fail_does_not_stop_a_run_that_is_within_its_budget(steps, refusing):
     rows = steps([*map(str, range(9)), "bad"], ASK | {"when": "text = 'bad'"}, checks={"max_failed_fraction": 0.1})
     assert rows[9]["row_error"] == FAILED
+
+
+def test_failures_after_a_collect_add_to_those_before_it(steps, server):
+    server.fault = lambda body: error(400) if prompt_of(body) in ("0", "Then 1") else None
+    written = (
+        WORDS,
+        ASK,
+        {"filter": "answer_error is null"},
+        {"collect": "word"},
+        JUDGE | {"prompt": "Then {{ text }}"},
+    )
+    with pytest.raises(OutputRejected, match="20% of the rows failed"):
+        steps(list(map(str, range(10))), *written, checks={"max_failed_fraction": 0.15})
+
+
+def test_an_expression_that_reads_a_steps_error_can_fall_back(steps, refusing):
+    rescue = {"name": "rescue", "when": "answer_error is not null", "prompt": "{{ text }}!"}
+    best = {"name": "best", "compute": "if(answer_error is null, answer, rescue)"}
+    rows = steps(["a", "bad"], ASK, rescue, best, **refusing)
+    assert [(row["best"], row["row_error"]) for row in rows] == [("echo a", None), ("echo bad!", FAILED)]

@@ -1,6 +1,7 @@
 """compute, filter, split, explode and collect, and where, select and metrics around them."""
 
 import datetime as dt
+import re
 from decimal import Decimal
 
 import pandas as pd
@@ -11,6 +12,7 @@ import pytest
 
 import rowmill
 from rowmill import InputRefused, OutputRejected
+from support.commands import invoke
 from support.rows import read_rows, reviews
 
 ASK = {"name": "answer", "prompt": "{{ text }}"}
@@ -194,3 +196,31 @@ def test_values_of_no_one_type_can_be_exploded_and_collected(run, kept):
     result = rowmill.run(input=[{"items": [1, "a"]}], steps=written, progress=False, **fields)
     assert result.to_list() == [{"item": [1, "a"], "n": 2} if kept == "true" else {"item": [], "n": 0}]
     assert len(result.to_pandas()) == len(pq.read_table(run.folder / "out.parquet")) == 1
+
+
+def test_nan_is_null(steps):
+    written = [{"name": "ratio", "compute": "a / b"}, {"filter": "ratio > 0.1 or a = 0"}]
+    rows = steps(
+        [{"a": 1, "b": 2}, {"a": 0, "b": 0}, {"a": float("nan"), "b": 1}], *written, metrics={"m": "avg(ratio)"}
+    )
+    assert ([row["ratio"] for row in rows], steps.manifest["metrics"]) == ([0.5, None], {"m": 0.5})
+
+
+def test_a_row_whose_parts_were_all_skipped_has_nothing_to_sum_up(steps, server):
+    parts = [
+        {"name": "part", "split": "text", "size": 1},
+        {"name": "note", "when": "part = 'a'", "prompt": "{{ part }}"},
+    ]
+    rows = steps(
+        ["a b", "b c"], *parts, {"collect": "part"}, {"name": "sum", "prompt": "Sum {{ note | select | join }}"}
+    )
+    assert (server.prompts, rows[1]["sum_error"][:6]) == (["a", "Sum echo a"], "empty:")
+
+
+def test_steps_can_be_given_as_flags(run, server):
+    flags = ["--input", run.input, "--output", run.output, "--url", server.url, "--no-prefect", "--where", "id < 2"]
+    flags += ["--steps", "[{name: a, prompt: '{{ text }}'}]", "--select", "a,id", "--metrics.ids", "sum(id)"]
+    done = invoke("run", *flags)
+    assert run.rows == [{"a": f"echo review {number}", "id": number} for number in range(2)]
+    assert "  Metric   ids = 1\n" in done.stderr
+    assert re.search(r"step +kind +in +out +skipped +failed +cached +inferred\n +where +filter +20 +2 ", done.stderr)

@@ -7,21 +7,21 @@ again, and a file may have been edited since it was imported.
 import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import logging
 import pickle
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from rowmill.engines.python.source import is_in_a_library
+
 log = logging.getLogger(__name__)
 
-_LIBRARIES = tuple({f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = (type(None), bool, int, float, bytes, tuple, list, dict, functools.partial)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
@@ -101,11 +101,13 @@ class _Digester:
             return self._all(getattr(value, "__module__", None), name, vars(value).get("__wrapped__"))
         self._seen[id(value)] = value
         if isinstance(value, FunctionType):
-            return self._all(value.__code__, value.__defaults__, value.__kwdefaults__, *_referred_to(value))
+            return self._all(
+                value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), *_referred_to(value)
+            )
         if isinstance(value, ModuleType):
             return self._all(*(item for item in vars(value).items() if not item[0].startswith("__")))
         members = [(key, getattr(member, "fget", member)) for key, member in vars(value).items()]
-        own = [(key, member) for key, member in members if not key.startswith("_") or inspect.isfunction(member)]
+        own = [(key, one) for key, one in members if not key.startswith(("__", "_abc_")) or inspect.isfunction(one)]
         return self._all(value.__bases__, *own)
 
     def _all(self, *values: Any) -> str:
@@ -120,19 +122,25 @@ def _is_of_a_library(value: FunctionType | type | ModuleType) -> bool:
         if module is None or module.__name__ == "__main__":
             return False
         file = getattr(module, "__file__", None) or "<frozen>"
-    return file.startswith((*_LIBRARIES, "<frozen")) or "site-packages" in Path(file).parts
+    return file.startswith("<frozen") or is_in_a_library(file)
 
 
 def _referred_to(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
             yield cell.cell_contents
-    for name in sorted(set(_global_names(function.__code__)) & function.__globals__.keys()):
+    code = function.__code__
+    for name in sorted(set(_operands(code, "LOAD_GLOBAL", "LOAD_NAME")) & function.__globals__.keys()):
         yield function.__globals__[name]
+    for name in sorted(set(_operands(code, "IMPORT_NAME"))):
+        with suppress(ImportError, ValueError):  # The function may provide for a module that is not there.
+            spec = importlib.util.find_spec(name.partition(".")[0])
+            if spec and spec.has_location and not is_in_a_library(str(spec.origin)):
+                yield importlib.import_module(name)
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+def _operands(code: CodeType, *operations: str) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from _operands(constant, *operations)

@@ -76,15 +76,23 @@ def values_of(returned: Any, rows: int) -> list[Any]:
     import pandas as pd
 
     if isinstance(returned, Mapping):
-        returned = pd.DataFrame({name: values_of(column, rows) for name, column in returned.items()}, dtype=object)
+        columns = {name: list(column) if type(column) is tuple else column for name, column in returned.items()}
+        returned = pd.DataFrame({name: values_of(column, rows) for name, column in columns.items()}, dtype=object)
     if isinstance(returned, pd.Series | pd.DataFrame):
-        if set(returned.index) == set(range(rows)):  # It may have been sorted.
-            returned = returned.sort_index()
+        # It may have been sorted. An index with a name is that of set_index or groupby, whatever its numbers.
+        if any(returned.index.names) or set(returned.index) - set(range(rows)):
+            remedy = "Keep the frame's index, or return a list in the frame's order"
+            raise RowError("function", f"returned a {type(returned).__name__} with another index. {remedy}")
+        if not returned.index.is_unique or not returned.axes[-1].is_unique:
+            raise RowError("function", "returned two rows or two columns of one name. Give each its own")
+        returned = returned.sort_index()
         returned = returned.to_dict("records") if isinstance(returned, pd.DataFrame) else returned.tolist()
     for method in ("to_pylist", "tolist"):  # Arrow's arrays, and NumPy's and torch's.
         returned = getattr(returned, method)() if hasattr(returned, method) else returned
-    if isinstance(returned, str | bytes | Set) or not isinstance(returned, Iterable):
-        raise RowError("function", f"returned a {type(returned).__name__}. Return a list with a value for each row")
+    # A tuple is most likely several columns, as in `return labels, scores`.
+    if isinstance(returned, str | bytes | Set | tuple) or not isinstance(returned, Iterable):
+        remedy = "Return a list with a value for each row, or a dict of such lists"
+        raise RowError("function", f"returned one value of type {type(returned).__name__}. {remedy}")
     values = list(returned)
     if len(values) != rows:
         raise RowError("function", f"returned {len(values):,} values for a frame of {rows:,}. Return one for each row")

@@ -3,27 +3,42 @@
 import gc
 import importlib
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
 from typing import Any
 
-from rowmill._util.user_code import describe_error, forget_imports, importing_from, refuse_unfit_function, run_module
+from rowmill._util.user_code import describe_error, refuse_unfit_function
 from rowmill.engines.python.source import Source
 from rowmill.errors import BadJob, did_you_mean
 
 
 class Loaded:
+    """The user's own modules are imported anew, and apart from the caller's.
+
+    Those that a notebook imported earlier may be older than their files, which are what the key is made from.
+    """
+
     def __init__(self, source: Source | None) -> None:
         """None stands for a function that the caller gave, which has nothing to import. Raises BadJob."""
-        self._source = source
-        self._module = None
+        self._root = str(source.root) if source else ""
+        own = source and not source.is_a_library
+        self._packages = (
+            {source.module_of(file).partition(".")[0] for file in source.files} if source and own else set()
+        )
+        self._modules: dict[str, ModuleType] = {}
+        self._module: ModuleType | None = None
+        if source is None:
+            return
+        if own and source.module.partition(".")[0] in sys.stdlib_module_names:
+            raise BadJob(f"model: Python has a module {source.module} of its own. Rename {source.path.name}.")
+        importlib.invalidate_caches()
         try:
-            if source and source.installed_as:
-                self._module = importlib.import_module(source.installed_as)
-            elif source:
-                forget_imports()  # Its helpers may have been edited since an earlier run imported them.
-                self._module = run_module(source.path, f"_rowmill_model_{source.path.stem}")
+            with self.importing():
+                self._module = importlib.import_module(source.module)
         except (Exception, SystemExit) as error:  # Importing runs the user's code.
-            raise BadJob(f"model: importing {source and source.path} {describe_error(error)}. Fix it.") from error
+            raise BadJob(f"model: importing {source.path} {describe_error(error)}. Fix it.") from error
 
     @staticmethod
     def refuse_unfit(function: Any) -> None:
@@ -42,17 +57,47 @@ class Loaded:
         self.refuse_unfit(found)
         return found
 
-    def importing(self) -> AbstractContextManager[None]:
-        """Within the block, the function can import the modules beside its own."""
-        source = self._source
-        return importing_from(source.path.parent) if source and not source.installed_as else nullcontext()
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """Within the block, the names of the user's own modules mean these copies of them."""
+        if not self._packages:
+            yield
+            return
+        callers = self._take_modules()
+        sys.modules.update(self._modules)
+        sys.meta_path.insert(0, self)
+        sys.path.append(self._root)  # For those that no import statement names, such as a pickled model's.
+        try:
+            yield
+        finally:
+            sys.path.remove(self._root)
+            sys.meta_path.remove(self)
+            self._modules = self._take_modules()
+            sys.modules.update(callers)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        """Python's import system calls this."""
+        if name.partition(".")[0] not in self._packages:
+            return None
+        spec = PathFinder.find_spec(name, path or [self._root])
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _FromSource(name, spec.loader.path)
+        return spec
 
     def unload(self) -> None:
-        """Frees the device of what only the module holds."""
-        if self._module and self._source and not self._source.installed_as:
-            sys.modules.pop(self._module.__name__, None)
-            self._module = None
-            forget_imports()
+        """Frees the device of what only the user's own modules hold."""
+        if self._modules:
+            self._module, self._modules = None, {}
             gc.collect()
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
+
+    def _take_modules(self) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self._packages}
+
+
+class _FromSource(SourceFileLoader):
+    """Cached bytecode misses an edit of the same length within the same second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
