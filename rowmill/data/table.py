@@ -146,7 +146,8 @@ class Table:
                     by_name.update(layer.columns(start, rows))
                 failures: dict[int, Failure] = {}
                 while mark is not None and mark[0] < start + rows:
-                    failures.setdefault(mark[0] - start, Failure(*mark[1:]))
+                    if failures.get(mark[0] - start, EMPTY) == EMPTY:
+                        failures[mark[0] - start] = Failure(*mark[1:])
                     mark = next(marks, None)
                 cells = {name: by_name[name] for name in asked if name in by_name}
                 extra = tuple(name for name in asked if name in added or name in piece.added)
@@ -197,7 +198,8 @@ class Table:
     def marked(self, failures: Iterable[tuple[int, Failure]], columns: Sequence[str] | None = None) -> Self:
         """The same rows with more failures, given in order of id: of these columns, or else of the whole row.
 
-        A row keeps its first. `failures` is read to its end at once, so a step can do its work in that generator.
+        A row keeps its first, unless that is EMPTY. `failures` is read to its end at once, so a step can do its work
+        in that generator.
         """
         path = write_marks(self.folder, ([int(row), *failure] for row, failure in failures))
         if columns is None:
@@ -210,8 +212,8 @@ class Table:
         return replace(self, marks=(*self.marks, *needed))
 
     def with_all_failures(self) -> Self:
-        """The same rows, where any failure is the whole row's, and counts before the row's being empty."""
-        return replace(self, marks=(*(one.marks for one in self.failed_values), *self.marks), failed_values=())
+        """The same rows, where any failure is the whole row's."""
+        return replace(self.needing(None), failed_values=())
 
     def failures(self) -> Iterator[tuple[int, Failure]]:
         """Each row in which anything has failed, with its first failure."""

@@ -21,9 +21,8 @@ class Expression:
     def __init__(self, text: str, field: str, input_name: str, scratch: Path) -> None:
         self.text, self.field = text, field
         self._input_name = input_name
-        self.scratch = scratch
-        with sql.connect_without_files(scratch) as database:
-            self.names = columns_in(text, field, database)
+        self.database = sql.connect_without_files(scratch)
+        self.names = columns_in(text, field, self.database)
 
     def __str__(self) -> str:
         return " ".join(self.text.split())

@@ -68,7 +68,7 @@ def partitions_for_expression(table: Table, columns: list[str]) -> Iterator[Part
     )
     waiting = FailureReader(pair for pair in handled_failures(table, columns) if pair[1].is_unanswered)
     for partition in unhandled.needing(columns).partitions(columns):
-        yield replace(partition, failures=waiting.within(partition.ids) | partition.failures)
+        yield replace(partition, failures=waiting.within(partition.ids) | failed_in(partition))
 
 
 def handled_failures(table: Table, columns: list[str]) -> Iterator[tuple[int, Failure]]:

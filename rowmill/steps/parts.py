@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,9 @@ class PartsStep(TableStep):
     def __init__(self, name: str, settings: Any, context: StepContext) -> None:
         super().__init__(name, settings, context)
         self._source: str = getattr(settings, self.kind)
+        self._expression = cache(
+            partial(Expression, field=self.kind, input_name=context.input_name, scratch=context.scratch)
+        )
 
     @property
     def wanted_columns(self) -> list[str]:
@@ -82,9 +86,6 @@ class PartsStep(TableStep):
             parts = taker.finish(table.marked(write_parts()), parts=self.name)
         # Collect goes back to the rows as they were: one without parts has an empty list, and is asked like any other.
         return replace(parts, parent=table).extended(writer.path).marked([], self.added_names[:2]), counts
-
-    def _expression(self, text: str) -> Expression:
-        return Expression(text, self.kind, self._context.input_name, self._context.scratch)
 
 
 def _columns(parts: Parts, kept: np.ndarray, failures: dict[int, Failure]) -> list[pa.Array]:

@@ -7,8 +7,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from rowmill._util import sql
-from rowmill.data import JSON, Partition
+from rowmill.data import JSON, Partition, Status
 from rowmill.data.cells import in_one_piece, no_rows
 from rowmill.data.schema import is_list
 from rowmill.errors import BadJob
@@ -25,7 +24,7 @@ class RowExpression:
 
     def __init__(self, expression: Expression, schema: pa.Schema) -> None:
         self._expression = expression
-        self._database = database = sql.connect_without_files(expression.scratch)
+        self._database = database = expression.database
         self._sources = expression.columns(schema)
         self.columns = list(dict.fromkeys(self._sources.values()))
         self._explained = 0
@@ -79,7 +78,7 @@ class RowExpression:
             # In a struct, a value that is null can be told from one that could not be computed.
             wrapped = self._compute(f"try({{'value': {self._sql}}})", rows)
         failed = np.flatnonzero(wrapped.is_null().to_numpy(zero_copy_only=False)).tolist()
-        own = [index for index in failed if index not in partition.failures]
+        own = [index for index in failed if partition.status(index) is not Status.FAILED]
         return self._typed(wrapped.flatten()[0]), {index: self._explain(rows.slice(index, 1)) for index in own}
 
     def holds(self, partition: Partition) -> tuple[np.ndarray, dict[int, Failure]]:

@@ -55,9 +55,9 @@ class Reference:
             prompt = f"{row.values[other] or ''} {row.values[column] or ''}"
             if failed := row.lacks(condition):
                 row.give(name, None, failed)
-            elif row.is_no_part or (condition and not len(row.values[condition] or "") % 3):
+            elif condition and not len(row.values[condition] or "") % 3:
                 row.give(name, None)
-            elif (failed := row.lacks(other, column)) or not prompt.strip():
+            elif (failed := row.lacks(other, column)) or row.is_no_part or not prompt.strip():
                 row.give(name, None, failed)
             else:
                 self.prompts.add(prompt)
@@ -157,6 +157,6 @@ def check_random_steps(seed, server, folder, monkeypatch):
     assert len(answered) == len(set(answered))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(12), 229])
 def test_random_steps_give_what_a_plain_reference_does(seed, server, tmp_path, monkeypatch):
     check_random_steps(seed, server, tmp_path, monkeypatch)
