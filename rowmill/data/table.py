@@ -225,7 +225,11 @@ class Table:
 
     def failed_share(self) -> Fraction:
         """What the failure budget judges: the baseline, and the share of these rows that has failed since."""
-        since = Fraction(self._failed_rows() - self.baseline.rows, self.rows or 1)
+        return self.least_failed_share(self._failed_rows())
+
+    def least_failed_share(self, failed_rows: int) -> Fraction:
+        """The least that it can be when this many rows have failed, which may be among the baseline's."""
+        since = Fraction(max(0, failed_rows - self.baseline.rows), self.rows or 1)
         return min(Fraction(1), self.baseline.share + since)
 
     def with_failed_share(self, share: Fraction) -> Self:

@@ -164,11 +164,11 @@ def _refuse_nothing_to_ask(table: Table, rendered: Rendered, input_name: str, se
     if not rendered.requests and table.rows and not settings.is_one_of_steps:
         cause = f"The first is {first}" if first else "The columns that the job uses are empty in every row"
         raise InputRefused(f"{input_name}: there is no row to ask. {cause}. Fix the input or the job.")
-    if rendered.failed > settings.max_failed_fraction * table.rows:
+    if rendered.failed and float(table.least_failed_share(rendered.failed)) > settings.max_failed_fraction:
         log.warning(
-            "%s rows cannot be asked, more than checks.max_failed_fraction allows: answers will be stored, "
+            "%s cannot be asked, more than checks.max_failed_fraction allows: answers will be stored, "
             "but not published. The first is %s",
-            f"{rendered.failed:,}",
+            count(rendered.failed, "row"),
             printable(str(first)),
         )
 

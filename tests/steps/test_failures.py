@@ -142,3 +142,12 @@ def test_an_expression_that_reads_a_steps_error_can_fall_back(steps, refusing):
     best = {"name": "best", "compute": "if(answer_error is null, answer, rescue)"}
     rows = steps(["a", "bad"], ASK, rescue, best, **refusing)
     assert [(row["best"], row["row_error"]) for row in rows] == [("echo a", None), ("echo bad!", FAILED)]
+
+
+def test_a_step_after_a_filter_warns_that_nothing_will_be_published_only_when_that_is_so(steps, refusing, caplog):
+    written = (ASK, {"filter": "answer = 'echo 0'"}, JUDGE)
+    assert len(steps([*map(str, range(9)), "bad"], *written, checks={"max_failed_fraction": 0.1})) == 2
+    assert "cannot be asked" not in caplog.text
+    with pytest.raises(OutputRejected):
+        steps(None, *written, checks={"max_failed_fraction": 0.09})
+    assert "1 row cannot be asked, more than" in caplog.text
