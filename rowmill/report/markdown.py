@@ -26,7 +26,7 @@ def to_markdown(data: ReportData, report: str | None) -> str:
         for one in data.checks
     ]
     errors = [(error["kind"], f"{error['rows']:,}", error["first"], error["message"]) for error in data.errors]
-    samples = [(one.place, _inputs(one.input), one.error or one.answer) for one in data.survey.samples]
+    samples = [(one.place, _cells(one.input), one.error or _cells(one.answer)) for one in data.survey.samples]
     places = {name: data.facts.get(name) for name in ("Input", "Output", "Model")} | {"Report": report}
     counts = data.counts
     blocks = [
@@ -56,7 +56,7 @@ def _spread(spread: Spread) -> str:
     return ", ".join(f"{label} ({100 * count / spread.values:.3g}%)" for label, count in spread.labels)
 
 
-def _inputs(values: dict[str, str]) -> str:
+def _cells(values: dict[str, str]) -> str:
     return "; ".join(f"{name}: {value}" if len(values) > 1 else value for name, value in values.items())
 
 

@@ -105,7 +105,7 @@ class ReportData:
             "Input": job["input"],
             "Output": self.output,
             "Store": manifest["store"]["path"],
-            "Model": "\n".join(f"{name}: {_model(one)} on {one['engine']}" for name, one in models.items())
+            "Model": "; ".join(f"{name}: {_model(one)} on {one['engine']}" for name, one in models.items())
             if job.get("steps")
             else _model(model),
             "Engine": "" if job.get("steps") else ", ".join(filter(None, (model["engine"], *urls))),

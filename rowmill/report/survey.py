@@ -26,7 +26,7 @@ _SEARCHED_CHARACTERS = 8192
 class SampleRow:
     place: str
     input: dict[str, str]
-    answer: str
+    answer: dict[str, str]
     error: str
 
 
@@ -56,7 +56,7 @@ def survey(table: Table, inputs: Sequence[str], answers: Sequence[str], error: s
             index = row - partition.start
             [record] = partition.slice(index, index + 1).records()
             shown = {name: _shown(record.get(name)) for name in (*inputs, *answers, error)}
-            answer = shown[counted] if counted else "\n".join(f"{name}: {shown[name]}" for name in answers)
+            answer = {name: shown[name] for name in ([counted] if counted else answers)}
             samples.append(SampleRow(table.place(row), {name: shown[name] for name in inputs}, answer, shown[error]))
     return Survey(samples, {side: _histogram(counter) for side, counter in lengths.items() if any(counter)})
 

@@ -209,6 +209,7 @@ def test_each_step_has_its_tasks_and_its_counts_in_prefect_and_in_the_report(run
     assert len(tables) == 2
     for page in (report(run), *map(Page, tables)):
         assert [row for row in page.rows if row in counts] == counts
+    assert any("{a}: echo review 0; size: echo Size review 0" in table for table in tables)
     assert [one["data"] for one in artifacts if one["type"] == "progress"] == [100, 100]
     names = {"{a}: plan", "{a}: probe", "{a}: chunk 1 of 1", "{a}: merge", "filter", "size: chunk 1 of 1"}
     poll(lambda: names <= {task["name"] for task in api.of_run(flow_run, "task_runs")})
