@@ -144,7 +144,7 @@ def test_a_person_fills_in_the_form_and_sees_the_run_complete_with_its_artifacts
 
     assert read_rows(tmp_path / "out.jsonl")[1]["output"] == "echo Say review 0"
     assert server.headers[0]["Authorization"] == f"Bearer {key}"
-    poll(lambda: {"chunk 2 of 2", "publish"} <= {task["name"] for task in api.of_run(run, "task_runs")})
+    poll(lambda: len(api.of_run(run, "task_runs")) == 10)
     page.goto(f"{api.ui}/runs/flow-run/{run}")
     for text in ("in.jsonl → out.jsonl", "Completed", "200 rows: 200 to ask."):
         expect(page.get_by_text(text).first).to_be_visible()
