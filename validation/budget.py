@@ -22,8 +22,8 @@ def check_budget(settings: CheckSettings, output: Table) -> CheckResult:
                     row = partition.ids[index]
                     first.append(FailingRow(row, output.place(row), shortened(str(failure), _ERROR_CHARACTERS)))
     fraction, failed_share = settings.checks.max_failed_fraction, output.failed_share()
-    # In floating point 0.29 * 100 is less than 29.
-    passed = failed_share <= Fraction(str(fraction)) or float(failed_share) == fraction
+    # Shares are compared, not rows: in floating point 0.29 * 100 is less than 29.
+    passed = float(failed_share) <= fraction
     detail = f"{share(failed, output.rows, 'row')} failed; at most {100 * fraction:g}% may."
     is_of_the_output = failed_share == Fraction(failed, output.rows or 1)
     if not is_of_the_output:  # Steps have dropped rows, or made parts of them.
