@@ -32,7 +32,7 @@ class _WithPlainBoxes:
         """The UI opens a field's first tab, and draws no box at all for a mapping under a tab. These take text too."""
         fields = handler.resolve_ref_schema(job)["properties"]
         checks = handler.resolve_ref_schema(fields["checks"])["properties"]
-        for field in (checks["input"], checks["output"], fields["steps"], fields["messages"]):
+        for field in (checks["input"], checks["output"], fields["steps"], fields["messages"], fields["tools"]):
             field.pop("type", None)
             field.pop("items", None)
             # An item without a type gets a JSON editor.

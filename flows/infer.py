@@ -10,9 +10,11 @@ from rowmill.flows.form import JobForm
 from rowmill.flows.lifeline import lifeline
 from rowmill.flows.running import running
 from rowmill.job.job import Job
+from rowmill.pipeline.cascading import run_cascade
 from rowmill.pipeline.options import RunOptions
 from rowmill.report.summary import summary
 from rowmill.steps import ModelStep
+from rowmill.steps.cascade import CascadeStep
 
 
 def _stages(job: Job, options: RunOptions, day: datetime.date | None) -> dict[str, Any]:
@@ -20,7 +22,9 @@ def _stages(job: Job, options: RunOptions, day: datetime.date | None) -> dict[st
         table = tasks.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
         table = tasks.check_input(table, run.input.name, run.steps, run.assembly, run.checks, run.destination)
         for step in run.steps:
-            if isinstance(step, ModelStep):
+            if isinstance(step, CascadeStep):
+                table = tasks.merge(table, run_cascade(tasks, tasks.infer, table, step), step)
+            elif isinstance(step, ModelStep):
                 plan = tasks.plan(table, step)
                 tasks.infer(plan, step)
                 table = tasks.merge(table, plan, step)

@@ -117,10 +117,12 @@ class ToolCall(NamedTuple):
 class TokenLogprob(NamedTuple):
     token: str
     logprob: float | None
+    top: tuple[tuple[str, float | None], ...] = ()
+    """The likeliest tokens in its place, each with its log probability."""
 
 
 class Sample(NamedTuple):
-    """One generated text. The store keeps its text, and one finish reason for the whole reply."""
+    """One generated text. The store keeps one finish reason for the whole reply, and no refusal."""
 
     text: str
     finish_reason: str | None
@@ -129,6 +131,16 @@ class Sample(NamedTuple):
     logprobs: tuple[TokenLogprob, ...] = ()
     refusal: str | None = None
     """What the model said in place of an answer, where the server tells that apart."""
+
+
+class Choice(NamedTuple):
+    """One of a job's `choices`."""
+
+    label: str
+    probabilities: list[float] | None
+    """One for each of them, adding up to 1. None where the server gives no log probabilities."""
+    mass: float | None = None
+    """The share of the model's probability that the labels held together."""
 
 
 class Classification(NamedTuple):
@@ -154,9 +166,13 @@ class JsonOutput(NamedTuple):
 class Reply(NamedTuple):
     """What an engine gives for a request."""
 
-    output: list[Sample] | Classification | Embedding | JsonOutput
+    output: list[Sample] | Choice | Classification | Embedding | JsonOutput
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    """Of the prompt's, where the engine says."""
+    reasoning_tokens: int | None = None
+    """Of the completion's, where the engine says."""
 
     @property
     def finish_reason(self) -> str | None:
@@ -165,6 +181,8 @@ class Reply(NamedTuple):
             for sample in self.output:
                 if sample.finish_reason != "stop":
                     return sample.finish_reason
+            return "stop"
+        if isinstance(self.output, Choice):
             return "stop"
         return self.output.finish_reason if isinstance(self.output, JsonOutput) else None
 

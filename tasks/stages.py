@@ -33,6 +33,8 @@ def _as_task(stage: Callable[P, T]) -> Callable[P, T]:
 ingest = _as_task(stages.ingest)
 check_input = _as_task(stages.check_input)
 plan = _as_task(stages.plan)
+sample = _as_task(stages.sample)
+calibrate = _as_task(stages.calibrate)
 merge = _as_task(stages.merge)
 transform = _as_task(stages.transform)
 assemble = _as_task(stages.assemble)

@@ -19,3 +19,8 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """Text that a terminal shows and does not obey: rows, file names and servers' errors may hold escape codes."""
     return text.translate(_CONTROL).encode(errors="backslashreplace").decode()
+
+
+def percent(share: float) -> str:
+    """With all the digits that a user gave it."""
+    return f"{100 * share:g}%"

@@ -74,9 +74,11 @@ def _leaves() -> Iterator[tuple[str, Any]]:
 
 def _field_path(flag: str, own: dict[str, Any]) -> str:
     name, fields = flag.removeprefix("--").replace("-", "_"), Job.field_paths()
-    if name in fields or dict in _kinds(name.partition(".")[0]):
+    if name in fields:
+        return name
+    if mapping := next((path for path in fields if name.startswith(f"{path}.") and dict in _kinds(path)), None):
         # The keys inside a mapping are the user's own, so their dashes stay.
-        return name if name in fields else f"{name.partition('.')[0]}.{flag.partition('.')[2]}"
+        return mapping + flag.removeprefix("--")[len(mapping) :]
     nested = paths_ending_in(name)
     if len(nested) == 1:
         return nested[0]
@@ -103,6 +105,8 @@ def _overrides(flags: Sequence[tuple[str, str | None]]) -> dict[str, Any]:
         if text is None and kinds != {bool}:
             raise BadJob(f"--{path} needs a value. Put one after it.")
         value = True if text is None else _value(path, text, kinds)
+        if path == "choices" and isinstance(value, str) and sum(other == path for other, _ in flags) == 1:
+            value = _names(value)
         if list in kinds and (path in overrides or str not in kinds or isinstance(value, dict)):
             value = [*_as_list(overrides.get(path, [])), *_as_list(value)]
         overrides[path] = value
@@ -115,8 +119,8 @@ def _value(path: str, text: str, kinds: set[Any]) -> Any:
             value = json.loads(text)
         except ValueError:
             if path == "select":
-                return [name.strip() for name in text.strip("[]").split(",")]
-            takes_mappings = path.startswith("checks.") or path in ("steps", "messages")
+                return _names(text)
+            takes_mappings = path.startswith("checks.") or path in ("steps", "messages", "tools")
             return _yaml(path, text) if takes_mappings and text.startswith(("[", "{")) else text
         return value if isinstance(value, list | dict) else text
     if kinds & {dict, Section}:
@@ -127,6 +131,10 @@ def _value(path: str, text: str, kinds: set[Any]) -> Any:
         return json.loads(text)
     except ValueError:
         return text
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.strip("[]").split(",")]
 
 
 def _yaml(path: str, text: str) -> Any:

@@ -1,9 +1,10 @@
 """What an engine is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
-from rowmill.job.settings import EngineSettings
+from rowmill.job.settings import CHOOSE, EngineSettings
 from rowmill.store import Store
 from rowmill.types import Model, Reply, Request
 
@@ -77,3 +78,8 @@ class Engine(ABC):
     @abstractmethod
     async def infer(self, request: Request) -> Reply:
         """Raises RowError, RetryLater or EngineDown; nothing else."""
+
+
+def modes_among(kinds: Iterable[str]) -> tuple[str, ...]:
+    """See `RequestSettings.kind`."""
+    return tuple(kind for kind in kinds if kind != CHOOSE)

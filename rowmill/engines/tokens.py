@@ -1,6 +1,7 @@
 """Counts prompt tokens with a model's tokenizer alone: no weights, and no torch."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -24,7 +25,14 @@ _LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "seq_length", "max_s
 class TokenCounter:
     """An estimate: images are not counted, and a chat template that needs transformers is approximated."""
 
-    def __init__(self, tokenizer: Path, settings: dict[str, Any], template: Path | None, context: int | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Path,
+        settings: dict[str, Any],
+        template: Path | None,
+        context: int | None,
+        tools: Sequence[Any] = (),
+    ) -> None:
         from tokenizers import Tokenizer
 
         self._tokenizer = Tokenizer.from_file(str(tokenizer))
@@ -34,6 +42,7 @@ class TokenCounter:
         self._template = _compiled(source) if isinstance(source, str) else None
         self._special = {name: token for name, token in settings.items() if name.endswith("_token")}
         self._special = {name: t.get("content") if isinstance(t, dict) else t for name, t in self._special.items()}
+        self._tools = [{"type": "function", "function": tool} for tool in tools]
         self.context = context
 
     @classmethod
@@ -55,7 +64,9 @@ class TokenCounter:
                 model_json(model, length_file, token).get("max_seq_length") if length_file else None,
             )
             template = model_file(files, "chat_template.jinja", token)
-            return cls(tokenizer, model_json(files, "tokenizer_config.json", token), template, context)
+            return cls(
+                tokenizer, model_json(files, "tokenizer_config.json", token), template, context, settings.requests.tools
+            )
         except (OSError, ValueError, BadJob) as error:
             log.debug("No tokenizer for %s: %s", model.name, error)
             return None
@@ -80,7 +91,9 @@ class TokenCounter:
         messages = [message | {"content": text_of(message)} for message in messages]
         if self._template:
             try:
-                return self._template.render(messages=messages, add_generation_prompt=True, **self._special)
+                return self._template.render(
+                    messages=messages, tools=self._tools or None, add_generation_prompt=True, **self._special
+                )
             except (jinja2.TemplateError, TypeError, ValueError):
                 pass
         return "".join(" x" * _TOKENS_PER_MESSAGE + message["content"] for message in messages)

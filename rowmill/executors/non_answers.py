@@ -1,6 +1,7 @@
 """Decides whether a reply is an answer, for every engine and executor. One that is not must never be stored."""
 
 from rowmill.job.sampling import Sampling
+from rowmill.job.settings import RequestSettings
 from rowmill.types import (
     CUT_OFF_REASONS,
     GOOD_FINISH_REASONS,
@@ -15,14 +16,18 @@ from rowmill.types import (
 _FILTERED = ("content_filter", "content_filtered", "refusal", "safety", "recitation", "sensitive", "prohibited_content")
 
 
-def why_no_answer(request: Request, reply: Reply, sampling: Sampling) -> Failure | None:
+def why_no_answer(request: Request, reply: Reply, requests: RequestSettings) -> Failure | None:
     """None for an answer: each of its samples ended in a known good way, and has what the model meant to say."""
     output = reply.output
     samples = output if isinstance(output, list) else output.samples if isinstance(output, JsonOutput) else ()
     for sample in samples:
         if sample.finish_reason == "stop" and sample.text.strip() and not sample.refusal:
             continue
-        if failure := _bad_ending(sample) or _missing_text(sample, request, reply, sampling):
+        if failure := _bad_ending(sample):
+            return failure
+        if requests.tools and sample.tool_calls:
+            continue
+        if failure := _missing_text(sample, request, reply, requests.sampling):
             return failure
     # A raw reply in an unknown form has no samples, but may say how it ended.
     return _bad_ending(Sample("", output.finish_reason)) if isinstance(output, JsonOutput) else None
@@ -62,7 +67,7 @@ def _missing_text(sample: Sample, request: Request, reply: Reply, sampling: Samp
         remedy = "Check the server's reasoning parser and any stop texts, or turn the model's reasoning off"
         return Failure("only reasoning", f"the model ended with all of its text in the reasoning field. {remedy}")
     if sample.tool_calls or reason.startswith(("tool_", "function_")):
-        return Failure("no answer", "the model called a tool and wrote no text. Mode raw keeps tool calls")
+        return Failure("no answer", "the model called a tool and wrote no text. To get its calls, set tools")
     if took_long and not any(other.text.strip() for other in samples):
         return Failure("no answer", f"the model wrote {tokens:,} tokens, but the reply has no text")
     return None

@@ -38,7 +38,7 @@ class PayloadLog:
         self._sides = sides
         self._step = step
         self._requests = requests
-        self._mode = mode_class(requests.mode)
+        self._mode = mode_class(requests.kind)
         self._name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
         self._lines: list[bytes] = []
         self._size = self._parts = 0

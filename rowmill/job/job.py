@@ -13,7 +13,9 @@ from pydantic import (
 )
 
 from rowmill._util.secrets import redact_settings
+from rowmill.job.cascade import Cascade, cheap_job
 from rowmill.job.checks import Checks
+from rowmill.job.choices import as_labels
 from rowmill.job.cluster import Cluster
 from rowmill.job.formats import InputOptions, OutputOptions
 from rowmill.job.images import ImageAccess
@@ -22,9 +24,10 @@ from rowmill.job.pydantic_schema import json_schema_of
 from rowmill.job.python_objects import PythonObject, label_of, python_objects
 from rowmill.job.sampling import Sampling
 from rowmill.job.section import Section
-from rowmill.job.steps import ONLY_IN_A_STEP, steps_of
+from rowmill.job.steps import NOT_WITH_CHOICES, ONLY_IN_A_STEP, steps_of
 from rowmill.job.table_steps import Expression
 from rowmill.job.tensors import Tensors
+from rowmill.job.tools import as_functions, refuse_unknown_tool
 from rowmill.job.written_out import as_mappings
 
 MAY_HOLD_CREDENTIALS = ("input", "output", "store", "url", "storage_options", "engine_options")
@@ -38,6 +41,12 @@ _ONLY_IN_MODES = {
     "continue_final_message": ("generate",),
     "sampling": ("generate",),
     "output_schema": ("generate",),
+    "choices": ("generate",),
+    "cascade": ("generate",),
+    "reasoning": ("generate",),
+    "tools": ("generate",),
+    "tool_choice": ("generate",),
+    "token_details": ("generate",),
     "image_column": ("generate",),
     "truncate": ("classify", "embed"),
     "tensors": ("predict",),
@@ -72,6 +81,10 @@ class Job(Section):
     """How text is generated."""
     output_schema: dict[str, Any] | None = None
     """A JSON Schema that constrains decoding and gives the output column its type."""
+    choices: list[str] = Field(default_factory=list)
+    """Labels, of which each answer is one. Adds each label's probability, and the highest as the confidence."""
+    cascade: Cascade = Field(default_factory=Cascade)
+    """With choices: a cheap model labels the rows that it is sure of, and the job's model the rest."""
     checks: Checks = Field(default_factory=Checks)
     """What the input and the output must satisfy."""
 
@@ -102,6 +115,14 @@ class Job(Section):
     """Send text as a user's message, or as it is. Default: as a message unless the model has no chat template."""
     continue_final_message: bool = False
     """When a row's messages end with the assistant's, go on with that text instead of starting a new turn."""
+    reasoning: bool = False
+    """Put the model's reasoning into a column of its own, and take it out of the answer."""
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    """Functions that the model may call, as {name, description, parameters}. Its calls go into a column."""
+    tool_choice: str = "auto"
+    """auto leaves it to the model; required makes it call some tool, and a tool's name that one."""
+    token_details: bool = False
+    """Add columns of each row's cached prompt tokens and reasoning tokens."""
 
     image_column: str | None = None
     """A column of images, one or several a row: paths, URLs, data URLs or bytes."""
@@ -193,7 +214,7 @@ class Job(Section):
         if not isinstance(values, dict):
             return values
         # An emptied form field or a bare `key:` means the default; YAML reads `off` as false and `2` as a number.
-        given = {k: v for k, v in values.items() if k not in cls.model_fields or not (v is None or v == "")}
+        given = {k: v for k, v in values.items() if k not in cls.model_fields or not _is_left_empty(v)}
         if given.get("payload_log") is False:
             given["payload_log"] = "off"
         if type(given.get("revision")) is int or hasattr(given.get("revision"), "isoformat"):
@@ -234,10 +255,18 @@ class Job(Section):
             raise ValueError("system and messages both have a system prompt. Keep one.")
         if self.messages and not any(message.role == "user" for message in self.messages):
             raise ValueError("messages has no turn of the user's. Add one, with role: user.")
+        refuse_unknown_tool(self.tool_choice, self.tools)
+        if self.choices:
+            sampling = self.sampling.model_dump(exclude_defaults=True, exclude={"max_tokens"})
+            if unfit := [*filter(self._is_set, NOT_WITH_CHOICES), *(f"sampling.{name}" for name in sampling)]:
+                raise ValueError(f"{unfit[0]} has no effect beside choices, which takes the likeliest label. Keep one.")
+        elif self.cascade.model:
+            raise ValueError("cascade needs choices, the labels on which its two models are compared. Set choices.")
         if self.engine == "python" and not self.model:
             raise ValueError("there is no model. Set it to module:function.")
         if not self.model and not self.url:
             raise ValueError("there is no model. Set model to a Hugging Face name or a folder, or url to a server.")
+        cheap_job(self)
 
     # Defined last, so that it runs first.
     @model_validator(mode="wrap")
@@ -259,6 +288,16 @@ class Job(Section):
     def _take_a_pydantic_class(cls, given: Any) -> Any:
         return json_schema_of(given) if isinstance(given, type) else given
 
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _take_labels_as_yaml_reads_them(cls, given: Any) -> Any:
+        return as_labels(given)
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _take_tools_in_either_form(cls, given: Any) -> Any:
+        return as_functions(given)
+
     @field_validator("messages", mode="before")
     @classmethod
     def _take_messages_as_text(cls, given: Any) -> Any:
@@ -269,14 +308,14 @@ class Job(Section):
     @classmethod
     def _take_steps_as_text_or_objects(cls, given: Any) -> Any:
         steps = as_mappings(given, '{name: answer, prompt: "{{ text }}"}')
-        return [{field: _as_plain(value) for field, value in step.items()} for step in steps]
+        return [{field: _plain_field(field, value) for field, value in step.items()} for step in steps]
 
     @field_serializer("steps", when_used="json")
     def _show_steps_as_the_job_is_shown(self, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
         def shown(field: str, value: Any) -> Any:
             if callable(value):
                 return label_of(value)
-            return redact_settings(value) if field in (*MAY_HOLD_CREDENTIALS, "image_access") else value
+            return redact_settings(value) if field in (*MAY_HOLD_CREDENTIALS, "image_access", "cascade") else value
 
         return [{field: shown(field, value) for field, value in step.items()} for step in steps]
 
@@ -284,6 +323,16 @@ class Job(Section):
     def _hide_credentials(self, value: Any) -> Any:
         # Manifests and Prefect's record of a run's parameters are both made from this form.
         return redact_settings(value)
+
+
+def _is_left_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _plain_field(field: str, value: Any) -> Any:
+    if _is_left_empty(value):
+        return value
+    return as_labels(value) if field == "choices" else as_functions(value) if field == "tools" else _as_plain(value)
 
 
 def _as_plain(value: Any) -> Any:

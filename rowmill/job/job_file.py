@@ -129,6 +129,9 @@ def _anchored(values: dict[str, Any], folder: str) -> dict[str, Any]:
         change(fields, "tokenizer", model)
         change(fields, "engine_options", if_there)
         change(fields.get("image_access"), "folders", each)
+        if isinstance(cascade := fields.get("cascade"), dict) and not cascade.get("url"):
+            change(cascade, "model", model)
+            change(cascade, "engine_options", if_there)
     return values
 
 

@@ -4,6 +4,8 @@ from pydantic import Field, field_validator, model_validator
 
 from rowmill.job.section import Section
 
+ONLY_WHEN_SAMPLING = ("n", "top_p", "top_k", "min_p")
+
 
 class Sampling(Section):
     """How text is generated. The defaults are the same on every engine, whatever the model's own are."""
@@ -16,8 +18,14 @@ class Sampling(Section):
     """Sample only from the likeliest tokens that add up to this probability."""
     top_k: int | None = Field(default=None, ge=1)
     """Sample only from this many of the likeliest tokens."""
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    """Sample only from tokens that are at least this share as likely as the likeliest."""
     repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """Above 1, tokens that already stand in the prompt or the answer are less likely."""
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    """Taken off the logit of each token that already stands in the answer."""
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    """Taken off a token's logit once for each time that it stands in the answer."""
     n: int = Field(default=1, ge=1)
     """Answers for each row. Above 1, the output column is a list."""
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
@@ -28,6 +36,13 @@ class Sampling(Section):
     """An answer cannot end before this many tokens."""
     ignore_eos: bool = False
     """Go on past the model's end-of-text token."""
+    logprobs: int | None = Field(default=None, ge=0, le=20)
+    """Adds a column of each token's log probability, with this many of the likeliest tokens in its place."""
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _take_a_switch(cls, value: Any) -> Any:
+        return {"true": 0, "false": None}.get(str(value).lower(), value)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -38,8 +53,8 @@ class Sampling(Section):
     def _refuse_contradictions(self) -> Self:
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Change one.")
-        for name in ("n", "top_p", "top_k"):
-            if not self.temperature and getattr(self, name) not in (None, 1):
+        for name in ONLY_WHEN_SAMPLING:
+            if not self.temperature and getattr(self, name) not in (None, 0, 1):
                 raise ValueError(
                     f"{name} is for sampling, but temperature 0 always takes the likeliest token. "
                     f"Raise temperature, or remove {name}."

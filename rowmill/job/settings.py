@@ -1,7 +1,7 @@
 """The settings that each part of Rowmill takes. No part sees the job itself: `split.py` cuts it into these."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from rowmill._util.secrets import redact
@@ -15,6 +15,7 @@ from rowmill.job.sampling import Sampling
 from rowmill.job.tensors import Tensors
 
 PromptFunction = Callable[[dict[str, Any]], Any]
+CHOOSE = "choose"
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,17 @@ class RequestSettings:
     has_images: bool = False
     continue_final_message: bool = False
     """Applies only to the requests whose last message is the assistant's."""
+    choices: tuple[str, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    tool_choice: str = "auto"
+
+    @property
+    def kind(self) -> str:
+        """The mode, or `choose` where mode generate has choices. Modes, codecs and runners are looked up by this."""
+        return CHOOSE if self.choices else self.mode
+
+    def with_max_tokens(self, max_tokens: int) -> "RequestSettings":
+        return replace(self, sampling=self.sampling.model_copy(update={"max_tokens": max_tokens}))
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,15 @@ class ModeSettings:
     is_sample: bool = False
     """Whether the rows are only the first of the input, so that a later one may have a key that they lack."""
     is_one_of_steps: bool = False
+    reasoning: bool = False
+    token_details: bool = False
+    has_cascade: bool = False
+
+
+@dataclass(frozen=True)
+class CascadeSettings:
+    agreement: float = 0.95
+    confidence: float = 0.95
 
 
 @dataclass(frozen=True)
@@ -149,6 +170,10 @@ class PlanSettings:
     retry_invalid: bool = False
     is_one_of_steps: bool = False
     """Then it may have few rows to ask, or none."""
+    in_parts: bool = False
+    """Whether `part_of` is to be used on its plan."""
+    may_fail: bool = False
+    """Whether its failed rows are another model's to answer, and so no part of the failure budget."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Cuts a job into the settings that each part takes."""
 
 from rowmill._util.secrets import credentials_in, references
+from rowmill.job.cascade import cheap_job
 from rowmill.job.job import MAY_HOLD_CREDENTIALS, Job
 from rowmill.job.settings import (
+    CascadeSettings,
     CheckSettings,
     EngineSettings,
     ExecutorSettings,
@@ -50,7 +52,14 @@ def mode_settings(job: Job) -> ModeSettings:
         body_column=job.body_column,
         ignore_fields=tuple(job.ignore_fields),
         urls=tuple(job.urls),
+        reasoning=job.reasoning,
+        token_details=job.token_details,
+        has_cascade=bool(job.cascade.model),
     )
+
+
+def cascade_settings(job: Job) -> CascadeSettings:
+    return CascadeSettings(job.cascade.agreement, job.cascade.confidence)
 
 
 def engine_settings(job: Job, *, keep_warm: bool = False) -> EngineSettings:
@@ -123,7 +132,8 @@ def secret_blocks(job: Job) -> set[str]:
 
 
 def _with_steps(job: Job) -> list[Job]:
-    return [job, *model_jobs(job)]
+    models = list(model_jobs(job))
+    return [job, *models, *filter(None, map(cheap_job, models))]
 
 
 def _request_settings(job: Job) -> RequestSettings:
@@ -134,4 +144,7 @@ def _request_settings(job: Job) -> RequestSettings:
         job.truncate,
         has_images=bool(job.image_column),
         continue_final_message=job.continue_final_message,
+        choices=tuple(job.choices),
+        tools=tuple(job.tools),
+        tool_choice=job.tool_choice,
     )

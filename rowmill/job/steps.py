@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from rowmill.errors import did_you_mean
 from rowmill.job.problems import describe_problems
+from rowmill.job.sampling import ONLY_WHEN_SAMPLING
 from rowmill.job.table_steps import TABLE_STEPS, Collect, Explode, Split, TableStepFields
 
 if TYPE_CHECKING:
@@ -15,17 +16,18 @@ if TYPE_CHECKING:
 ONLY_IN_A_STEP = ("prompt", "messages", "input_column", "output_column")
 INHERITED = (
     *("model", "mode", "system", "sampling", "output_schema", "chat", "continue_final_message"),
+    *("choices", "cascade", "reasoning", "tools", "tool_choice", "token_details"),
     *("engine", "engine_options", "revision", "url", "api_key_env", "api_key_block"),
     *("image_column", "image_access", "truncate", "tensors", "ignore_fields", "body_column"),
     *("concurrency", "request_timeout", "max_attempts", "outage_timeout", "requests_per_minute", "tokens_per_minute"),
     *("flush_every", "chunk_rows", "cluster", "input_price", "output_price", "payload_log"),
 )
+NOT_WITH_CHOICES = ("output_schema", "reasoning", "tools", "tool_choice")
 _MODEL_STEP_FIELDS = ("name", "when", "prompt", "messages", "input_column", *INHERITED)
 # What a step's own job takes from the whole one as it is.
 _SHARED = ("input", "input_options", "input_schema", "storage_options", "scratch", "checks")
 _OF_A_MODEL = ("revision", "chat", "input_price", "output_price")
 _OF_A_SERVER = ("url", "api_key_env", "api_key_block")
-_ONLY_WHEN_SAMPLING = ("n", "top_p", "top_k")
 
 
 class WrittenStep(NamedTuple):
@@ -140,7 +142,14 @@ def _inherited(job: "Job", own: dict[str, Any]) -> dict[str, Any]:
     if isinstance(own.get("messages"), list) and any(map(_is_system, own["messages"])):
         left_out.append("system")
     if isinstance(own.get("sampling"), dict) and own["sampling"].get("temperature") == 0:
-        top["sampling"] = {key: one for key, one in top.get("sampling", {}).items() if key not in _ONLY_WHEN_SAMPLING}
+        top["sampling"] = {key: one for key, one in top.get("sampling", {}).items() if key not in ONLY_WHEN_SAMPLING}
+    if "tools" in own:
+        left_out.append("tool_choice")
+    if own.get("choices", top.get("choices") and not any(map(own.get, NOT_WITH_CHOICES))):
+        left_out += NOT_WITH_CHOICES
+        top["sampling"] = {key: one for key, one in top.get("sampling", {}).items() if key == "max_tokens"}
+    else:
+        left_out += ["choices", "cascade"]
 
     top = {field: value for field, value in top.items() if field not in left_out}
     engine, usual_mode = ("python", "predict") if place == "function" else ("auto", "generate")

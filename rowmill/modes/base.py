@@ -49,8 +49,6 @@ class Mode(ABC):
 
     has_prompts: ClassVar[bool] = False
     """Whether its requests have a `Request.prompt`, whose tokens can be counted."""
-    more_fields: ClassVar[tuple[str, ...]] = ()
-    """The endings of the names of `fields`, but for the first."""
     length_file: ClassVar[str | None] = None
     """A file of the model whose `max_seq_length` is its limit in this mode."""
 
@@ -74,6 +72,11 @@ class Mode(ABC):
     @classmethod
     def wanted_columns(cls, settings: ModeSettings) -> list[str]:
         """The columns that the job names, as it spells them. They help a reader to find a file's header."""
+        return []
+
+    @classmethod
+    def more_fields(cls, settings: ModeSettings) -> list[str]:
+        """The endings of the names of `fields`, but for the first."""
         return []
 
     @classmethod
@@ -123,7 +126,25 @@ class Mode(ABC):
         """The same, for an answer that reached its limit of tokens."""
         return self.read(payload)
 
-    # What `rowmill check`, the payload log and the built-in formatters show.
+    def token_details(self, payload: bytes) -> dict[str, Any]:
+        """A mapping with those of TOKEN_DETAILS that the answer has."""
+        return {}
+
+    def answer_warnings(self) -> list[str]:
+        """About the answers that `read` has been given."""
+        return []
+
+    def _set_fields(self, output: pa.DataType, more: dict[str, pa.DataType]) -> None:
+        """`more` has at least the types of `more_fields`."""
+        name, endings = self.settings.output_column, self.more_fields(self.settings)
+        self.fields = [pa.field(name, output), *(pa.field(f"{name}_{ending}", more[ending]) for ending in endings)]
+
+    # What `rowmill check`, the report, the payload log and the built-in formatters show.
+
+    @property
+    def summarised_columns(self) -> list[str]:
+        """Those whose values the report sums up."""
+        return [field.name for field in self.fields]
 
     @classmethod
     def describe_model(cls, model: Model) -> str | None:

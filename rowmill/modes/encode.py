@@ -64,12 +64,13 @@ def _body_and_rank(text: str) -> tuple[bytes, int]:
 
 
 class Classify(_Encode):
-    more_fields = ("logits", "probabilities")
-
     def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
         super().__init__(settings, model, schema, scratch)
-        name = settings.output_column
-        self.fields = [pa.field(name, pa.string()), *(pa.field(f"{name}_{one}", _FLOATS) for one in self.more_fields)]
+        self._set_fields(pa.string(), {"logits": _FLOATS, "probabilities": _FLOATS})
+
+    @classmethod
+    def more_fields(cls, settings: ModeSettings) -> list[str]:
+        return ["logits", "probabilities"]
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
         answer = orjson.loads(payload)

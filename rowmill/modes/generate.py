@@ -1,69 +1,38 @@
-"""Text from a language model."""
+"""Text from a language model, and the rest of its reply."""
 
 import json
-import re
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-import orjson
 import pyarrow as pa
 
 from rowmill._util import jsontext
 from rowmill._util.humanize import count
-from rowmill.data import Partition, Table
-from rowmill.data.nan import nan_as_null
-from rowmill.errors import BadJob, RowError
+from rowmill.errors import RowError
 from rowmill.job.settings import ModeSettings, RequestSettings
-from rowmill.media.images import ImageResolver
-from rowmill.modes.advice import prefix_advice
-from rowmill.modes.base import Mode, PlainRequests, RenderedRequest, openai_usage
-from rowmill.modes.messages import has_text, looks_like_messages, read_messages, says_nothing, with_images
-from rowmill.modes.prompt import create_prompter, describe_prompt, encode, find_column, is_blank, prompt_columns
+from rowmill.modes.prompted import Prompted
+from rowmill.modes.reasoning import split_reasoning
 from rowmill.modes.structured import Structure
+from rowmill.modes.tool_calls import ToolCalls, as_openai_call
+from rowmill.store import Answer
+from rowmill.store.answers import TOKEN_DETAILS, read_texts
 from rowmill.store.index import Wanted
-from rowmill.types import INVALID_INPUT, Model, Request
+from rowmill.types import Model, Request
 
-_JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
-_CONTINUED = "continue_final_message"
+_TOKEN = {"token": pa.string(), "logprob": pa.float64()}
+_LOGPROBS = pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))}))
 
 
-class Generate(Mode):
-    has_prompts = True
-
+class Generate(Prompted):
     def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
         super().__init__(settings, model, schema, scratch)
-        self._continues = settings.requests.continue_final_message
-        needs_chat = {
-            "system": settings.system,
-            "messages": settings.messages,
-            "image_column": settings.image_column,
-            _CONTINUED: self._continues,
-        }
-        for name, is_set in needs_chat.items():
-            if is_set and not model.chat:
-                raise BadJob(
-                    f"{name} needs chat messages, but {model.name or 'the server'} is sent plain text. "
-                    f"Use a chat model, or remove {name}."
-                )
-        if self._continues and isinstance(settings.prompt, str):
-            raise BadJob(
-                f"{_CONTINUED}: a prompt is sent as a user's message, so there is nothing to continue. "
-                f"Set messages, or input_column to a column of them, instead of prompt, or remove {_CONTINUED}."
-            )
-        self._ending_with_assistant = 0
-        self._prompter = create_prompter(settings, schema)
-        self.columns = list(self._prompter.columns)
-        self._image_column = None
-        if column := settings.image_column:
-            self._image_column = find_column(settings.input.name, schema, column, f"image_column is {column}")
-            self._images = ImageResolver(settings.images, settings.input, scratch)
-            self.columns = list(dict.fromkeys([*self.columns, self._image_column]))
-        sampling, output_schema = settings.requests.sampling, settings.requests.output_schema
-        self._system = [{"role": "system", "content": settings.system}] if settings.system else []
-        self._sampled = sampling.temperature > 0
+        requests = settings.requests
+        sampling, output_schema = requests.sampling, requests.output_schema
         self._gives_list = sampling.n > 1
         self._structure = Structure(output_schema) if output_schema is not None else None
+        self._tool_calls = ToolCalls(requests.tools) if requests.tools else None
+        self._more = self.more_fields(settings)
+        self._with_unshown_reasoning = 0
 
         # Defaults are left out, so that a new sampling option does not change the keys of jobs that never use it.
         self.key_settings = sampling.model_dump(exclude_defaults=True, exclude={"max_tokens"})
@@ -71,24 +40,30 @@ class Generate(Mode):
             self.key_settings["max_tokens"] = sampling.max_tokens
         else:
             self.max_tokens = sampling.max_tokens
+        # As text, since the order of a schema's properties is the order in which the model writes them.
         if self._structure:
-            # As text, since the order of its properties is the order in which the model writes them.
             self.key_settings["output_schema"] = json.dumps(output_schema)
+        if requests.tools:
+            self.key_settings |= {"tools": json.dumps(requests.tools), "tool_choice": requests.tool_choice}
 
-        one = self._structure.type if self._structure else pa.string()
-        self.fields = [pa.field(settings.output_column, pa.list_(one) if self._gives_list else one)]
-        self.health_check = encode(self._body("Say OK."))
-        # Most rows are plain text, whose bodies differ only in that text.
-        self._before, _, self._after = self.health_check.rpartition(b'"Say OK."')
-        self._shared_bytes = len(self._before) + len(encode(self._prompter.fixed_start)) - 1
+        of_a_sample = {
+            "output": self._structure.type if self._structure else pa.string(),
+            "reasoning": pa.string(),
+            "tool_calls": self._tool_calls.type if self._tool_calls else pa.null(),
+            "logprobs": _LOGPROBS,
+        }
+        types = {name: pa.list_(one) if self._gives_list else one for name, one in of_a_sample.items()}
+        self._set_fields(types["output"], types | dict.fromkeys(TOKEN_DETAILS, pa.int64()))
 
     @classmethod
-    def wanted_columns(cls, settings: ModeSettings) -> list[str]:
-        return prompt_columns(settings) + ([settings.image_column] if settings.image_column else [])
-
-    @classmethod
-    def reads_only_wanted_columns(cls, settings: ModeSettings) -> bool:
-        return not callable(settings.prompt)
+    def more_fields(cls, settings: ModeSettings) -> list[str]:
+        wanted = {
+            "reasoning": settings.reasoning,
+            "tool_calls": bool(settings.requests.tools),
+            "logprobs": settings.requests.sampling.logprobs is not None,
+            **dict.fromkeys(TOKEN_DETAILS, settings.token_details),
+        }
+        return [name for name, is_wanted in wanted.items() if is_wanted]
 
     @classmethod
     def tokens_per_sample(cls, requests: RequestSettings) -> int:
@@ -99,64 +74,12 @@ class Generate(Mode):
         sampling = self.settings.requests.sampling
         return Wanted(self.max_tokens, texts=0 if sampling.ignore_eos else sampling.n)
 
-    def render_plain(self, partition: Partition) -> PlainRequests:
-        if self._image_column:
-            return PlainRequests()
-        positions, texts = self._prompter.render_plain(partition)
-        bodies = zip(map(self._text_body, texts), repeat(0))
-        return PlainRequests(positions, bodies, sampled=self._sampled, shared_bytes=self._shared_bytes)
-
-    def read_ahead(self, rows: list[dict[str, Any]]) -> None:
-        if self._image_column:
-            self._images.read_ahead(nan_as_null(row.get(self._image_column)) for row in rows)
-
-    def render(self, row: dict[str, Any]) -> RenderedRequest | None:
-        content = self._prompter.render(row)
-        if self._image_column:
-            digests, attachments = self._images.resolve(nan_as_null(row.get(self._image_column)))
-            if digests:
-                body = self._body(self._prompter.render_blank() if content is None else content)
-                return self._request(with_images(body, digests), attachments)
-            if not self._prompter.columns:
-                return None
-        if type(content) is str:
-            if is_blank(content):
-                return None
-            return RenderedRequest(self._text_body(content), sampled=self._sampled, shared_bytes=self._shared_bytes)
-        if content is None:
-            return None
-        body = self._body(content)
-        if "messages" in body and says_nothing(body["messages"][len(self._system) :]):
-            return None
-        return self._request(body)
-
-    def review(self, table: Table) -> list[str]:
-        warnings = self._prompter.review(table)
-        if tag := _JINJA_TAG.search(self.settings.system or ""):
-            warnings.append(
-                f"system is not a template, so every row is sent {tag[0][:60]} as it is. Put what varies in prompt, "
-                "or use messages."
-            )
-        name = self.settings.input.name
-        if self._ending_with_assistant and not self._continues:
-            warnings.append(
-                f"{name}: in {count(self._ending_with_assistant, 'row')} the last message is the assistant's, and the "
-                f"model will start a new turn after it. To have it go on with that text, set {_CONTINUED} to true."
-            )
-        if self._continues and table.rows and not self._ending_with_assistant:
-            warnings.append(f"{name}: no row's last message is the assistant's, so {_CONTINUED} has no effect.")
-        if remedy := self._remedy_for_messages_as_text(table):
-            warnings.append(
-                f"{name}: {self._prompter.whole_column} seems to hold lists of messages, but each list is sent as one "
-                f"piece of text. To send them as messages, {remedy}."
-            )
-        return warnings
-
-    def refuse_unknown_keys(self) -> None:
-        self._prompter.refuse_unknown_keys(self.schema)
-
     def read(self, payload: bytes, *, is_cut_off: bool = False) -> tuple[Any, ...]:
-        answers = orjson.loads(payload)
+        answers, rest = read_texts(payload)
+        if not self.settings.reasoning and "reasoning" in rest:
+            self._with_unshown_reasoning += 1
+        if self._more:
+            return self._read_all(answers, rest, is_cut_off)
         if self._structure:
             answers = [self._structure.parse(text, is_cut_off=is_cut_off) for text in answers]
         return (answers if self._gives_list else answers[0],)
@@ -164,72 +87,81 @@ class Generate(Mode):
     def read_cut_off(self, payload: bytes) -> tuple[Any, ...]:
         return self.read(payload, is_cut_off=True)
 
-    @classmethod
-    def describe_model(cls, model: Model) -> str | None:
-        return None if model.chat else "without a chat template"
+    def token_details(self, payload: bytes) -> dict[str, Any]:
+        return read_texts(payload)[1] if payload.endswith(b"}]") else {}
 
-    def describe_request(self, body: bytes) -> list[tuple[str, str]]:
-        return describe_prompt(body)
+    def answer_warnings(self) -> list[str]:
+        if not self._with_unshown_reasoning:
+            return []
+        return [
+            f"{count(self._with_unshown_reasoning, 'answer')} in {self.settings.output_column} came with reasoning, "
+            "which is stored but in no column. To add one, set reasoning to true: nothing is asked again."
+        ]
 
-    def advice(self, table: Table) -> str | None:
-        if not isinstance(self.settings.prompt, str) or not table.rows:
-            return None
-        columns = self._prompter.columns
-        rows = [[row.get(name) for name in columns] for row in next(table.partitions(columns)).records()]
-        return prefix_advice(self.settings.prompt, rows)
+    def _read_all(self, texts: list[str], rest: dict[str, Any], is_cut_off: bool) -> tuple[Any, ...]:
+        absent = [None] * len(texts)
+        parts = (rest.get(name, absent) for name in ("reasoning", "tool_calls", "logprobs"))
+        samples = [self._read_sample(*sample, is_cut_off=is_cut_off) for sample in zip(texts, *parts, strict=True)]
+        values = {name: [one[name] for one in samples] for name in samples[0]} if self._gives_list else samples[0]
+        return tuple(rest.get(name) if name in TOKEN_DETAILS else values[name] for name in ("output", *self._more))
+
+    def _read_sample(
+        self, text: str, reasoning: str | None, calls: list[Any] | None, logprobs: list[Any] | None, *, is_cut_off: bool
+    ) -> dict[str, Any]:
+        if self.settings.reasoning and not reasoning:
+            reasoning, answer = split_reasoning(text, expects_json=self._structure is not None)
+            if answer is None or (reasoning and not answer and not calls):
+                raise self._only_reasoning(is_cut_off)
+            text = answer
+        output: Any = text
+        if calls and not text.strip():
+            output = None
+        elif self._structure:
+            output = self._structure.parse(text, is_cut_off=is_cut_off)
+        return {
+            "output": output,
+            "reasoning": reasoning,
+            "tool_calls": self._tool_calls.read(calls or []) if self._tool_calls else None,
+            "logprobs": [_token(*token) for token in logprobs or []],
+        }
+
+    def _only_reasoning(self, is_cut_off: bool) -> RowError:
+        if is_cut_off:
+            limit = f"sampling.max_tokens ({self.settings.requests.sampling.max_tokens:,})"
+            return RowError("cut off", f"the model was still reasoning at {limit}. Raise it")
+        return RowError("only reasoning", "the model wrote no answer after its reasoning. Check any stop texts")
+
+    @property
+    def summarised_columns(self) -> list[str]:
+        return [self.settings.output_column]
 
     @classmethod
     def logged_request(cls, requests: RequestSettings, request: Request) -> Any:
         sampling = requests.sampling.model_dump(exclude_none=True)
         return super().logged_request(requests, request) | sampling | {"seed": request.seed}
 
+    @classmethod
+    def logged_response(cls, answer: Answer) -> Any:
+        texts, rest = read_texts(answer.payload)
+        return super().logged_response(answer) | {"output": texts} | rest
+
     def openai_response(self, answer: dict[str, Any]) -> Any:
-        outputs = answer["output"] if self._gives_list else [answer["output"]]
-        texts = [jsontext.dumps(value).decode() for value in outputs] if self._structure else outputs
-        reason, usage = answer["finish_reason"], openai_usage(answer)
-        choices = [
-            {"index": index, "message": {"role": "assistant", "content": text}, "finish_reason": reason}
-            for index, text in enumerate(texts)
-        ]
-        return {"object": "chat.completion", "model": self.settings.model, "choices": choices, "usage": usage}
+        def each(name: str) -> list[Any]:
+            return (answer[name] if self._gives_list else [answer[name]]) if name in answer else [None] * samples
 
-    def _text_body(self, text: str) -> bytes:
-        return b"%b%b%b" % (self._before, encode(text), self._after)
+        samples, messages = self.settings.requests.sampling.n, []
+        for output, reasoning, calls in zip(each("output"), each("reasoning"), each("tool_calls"), strict=True):
+            is_json = self._structure and not (calls and output is None)
+            message: dict[str, Any] = {"content": jsontext.dumps(output).decode() if is_json else output}
+            message |= {"reasoning": reasoning} if reasoning else {}
+            messages.append(message | ({"tool_calls": list(map(as_openai_call, calls))} if calls else {}))
+        completion = self._chat_completion(messages, answer)
+        if "logprobs" in answer:
+            for choice, tokens in zip(completion["choices"], each("logprobs"), strict=True):
+                choice["logprobs"] = {"content": tokens}
+        return completion
 
-    def _body(self, content: str | list[Any]) -> dict[str, Any]:
-        if isinstance(content, str):
-            if self.model.chat:
-                return {"messages": [*self._system, {"role": "user", "content": content}]}
-            return {"prompt": content}
-        if all(type(item) is int for item in content):
-            if self._system:
-                raise RowError(INVALID_INPUT, "token ids cannot take a system prompt")
-            return {"prompt": content}
-        messages = read_messages(content)
-        if not self.model.chat:
-            raise RowError(INVALID_INPUT, "messages need a model with a chat template")
-        if self._system and messages[0]["role"] == "system":
-            raise RowError(INVALID_INPUT, "the row has a system message, and so has the job")
-        return {"messages": [*self._system, *messages]}
 
-    def _request(self, body: dict[str, Any], attachments: bytes | None = None) -> RenderedRequest:
-        scope = ""
-        if "messages" in body and (last := body["messages"][-1])["role"] == "assistant":
-            self._ending_with_assistant += 1
-            if self._continues:
-                if last.get("tool_calls") or not has_text(last):
-                    raise RowError(INVALID_INPUT, f"{_CONTINUED} needs a last message with text and no tool calls")
-                # In this row's key alone: the other rows' answers do not change, and are not paid for again.
-                scope = _CONTINUED
-        return RenderedRequest(encode(body), attachments=attachments, sampled=self._sampled, scope=scope)
-
-    def _remedy_for_messages_as_text(self, table: Table) -> str | None:
-        """Judged by the first partition."""
-        if (column := self._prompter.whole_column) is None or not table.rows:
-            return None
-        values = next(table.partitions([column])).values(column)
-        kinds = {type(value) for value in values if looks_like_messages(value)}
-        steps = [f"set input_schema to {json.dumps({column: 'json'}, ensure_ascii=False)}"] if str in kinds else []
-        if kinds and self.settings.prompt:
-            steps.append(f"set input_column to {column} instead of prompt")
-        return ", and ".join(steps)
+def _token(token: str, logprob: float | None, top: list[Any]) -> dict[str, Any]:
+    others = [{"token": other, "logprob": value} for other, value in top]
+    return {"token": token, "logprob": logprob, "top_logprobs": others}

@@ -11,6 +11,7 @@ import pyarrow as pa
 from rowmill._util import jsontext
 from rowmill.data import JSON
 from rowmill.errors import BadJob, RowError
+from rowmill.modes.reasoning import split_reasoning
 
 
 class _Shape(NamedTuple):
@@ -38,26 +39,21 @@ _SCALARS = {
 _KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 _FENCE = re.compile(r"^[ \t]*```[\w-]*", re.MULTILINE)
-_JSON_BEGINS = re.compile(r'^\s*(```[\w-]*\s*)?[{\["]')
 _CUT_OFF = "the answer ends before its JSON does. If it reached sampling.max_tokens, raise that"
 # What is left to read where a cut falls inside a literal, a number or an escape.
 _HALF_A_TOKEN = re.compile(r"|t(ru?)?|f(a(ls?)?)?|n(ul?)?|-|\.|[eE][-+]?|\\?u[0-9a-fA-F]{0,4}")
 
 
-def _json_in(text: str, is_cut_off: bool) -> Any:
+def json_in(text: str, is_cut_off: bool) -> Any:
     """A server that does not enforce the schema may put the JSON after reasoning, or in a Markdown fence."""
     try:
         return jsontext.loads(text.encode())
     except ValueError:
         pass
-    # Some chat templates write the opening tag themselves. Inside of JSON, a closing tag is only text.
-    before, closed, answer = text.partition("</think>")
-    opened = before.lstrip().startswith("<think>")
-    if opened and not closed:
+    _, answer = split_reasoning(text, expects_json=True)
+    if answer is None:
         raise ValueError(_CUT_OFF)
-    if closed and (opened or not _JSON_BEGINS.search(before.rpartition("\n")[2])):
-        text = answer
-    text = _unfenced(text, is_cut_off).strip()
+    text = _unfenced(answer, is_cut_off).strip()
     try:
         return jsontext.loads(text)
     except json.JSONDecodeError as error:
@@ -85,18 +81,19 @@ def _unfenced(text: str, is_cut_off: bool) -> str:
 class Structure:
     """Where the schema leaves the type open (a union, recursion, free keys), that part is kept as JSON."""
 
-    def __init__(self, schema: dict[str, Any]) -> None:
+    def __init__(self, schema: dict[str, Any], field: str = "output_schema") -> None:
+        """`field` is where the job has it, for messages."""
         try:
             self._validator = jsonschema_rs.validator_for(schema, offline=True)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             cause = str(error).splitlines()[0]
-            raise BadJob(f"output_schema: {cause}. Give a valid JSON Schema that holds all it refers to.") from error
+            raise BadJob(f"{field}: {cause}. Give a valid JSON Schema that holds all it refers to.") from error
         self._root = schema
         self.type, self._convert = self._shape(schema, ())
 
     def parse(self, text: str, *, is_cut_off: bool = False) -> Any:
         try:
-            value = _json_in(text, is_cut_off)
+            value = json_in(text, is_cut_off)
             self._validator.validate(value)
             return None if value is None else self._convert(value)
         except (ValueError, OverflowError, RecursionError) as error:

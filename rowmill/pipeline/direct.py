@@ -4,9 +4,11 @@ from typing import Any
 
 from rowmill.output.destination import Output
 from rowmill.pipeline import stages
+from rowmill.pipeline.cascading import run_cascade
 from rowmill.pipeline.reporting import reporting
 from rowmill.pipeline.run import Run
 from rowmill.steps import ModelStep
+from rowmill.steps.cascade import CascadeStep
 
 
 def run_stages(run: Run) -> tuple[Output, dict[str, Any]]:
@@ -15,7 +17,9 @@ def run_stages(run: Run) -> tuple[Output, dict[str, Any]]:
         table = stages.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
         table = stages.check_input(table, run.input.name, run.steps, run.assembly, run.checks, run.destination)
         for step in run.steps:
-            if isinstance(step, ModelStep):
+            if isinstance(step, CascadeStep):
+                table = stages.merge(table, run_cascade(stages, stages.infer, table, step), step)
+            elif isinstance(step, ModelStep):
                 plan = stages.plan(table, step)
                 stages.infer(plan, step)
                 table = stages.merge(table, plan, step)

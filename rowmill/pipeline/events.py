@@ -12,9 +12,9 @@ from rowmill.plan import Plan
 from rowmill.report.report_data import ReportData
 from rowmill.report.spread import Spread
 from rowmill.report.survey import Survey
-from rowmill.steps import Step
+from rowmill.steps import ModelStep, Step
+from rowmill.steps.cascade import CascadeStep
 from rowmill.steps.counts import Counts
-from rowmill.steps.servers import Servers
 from rowmill.validation import Verdict
 
 
@@ -46,8 +46,15 @@ class Checked:
 @dataclass(frozen=True)
 class Planned:
     plan: Plan
-    servers: Servers | None = None
-    step: str | None = None
+    step: ModelStep
+
+
+@dataclass(frozen=True)
+class PartPlanned:
+    """A cascade has drawn its sample, or knows what is left for its main model."""
+
+    plan: Plan
+    step: CascadeStep
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class InferenceEnded:
     cluster: dict[str, int] | None
     cached_chunks: int | None
     """None unless every chunk ended."""
+    step: ModelStep
 
 
 @dataclass(frozen=True)
@@ -101,6 +109,7 @@ Event = (
     | InputRead
     | Checked
     | Planned
+    | PartPlanned
     | Progress
     | InferenceEnded
     | StepFinished

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from rowmill.output.publish import WrittenOutput
 from rowmill.pipeline import events
+from rowmill.steps.cascade.outcome import Outcome
 from rowmill.steps.counts import ErrorGroup, RowCounts, TokenCounts
 from rowmill.validation import CheckResult
 
@@ -79,6 +80,7 @@ class StepInfo:
     failed: int
     cached: int
     inferred: int
+    spared: int
     empty: int
     unanswered: int
     model: ModelInfo | None
@@ -108,6 +110,8 @@ class Manifest:
     cluster: dict[str, int] | None = None
     chunks: ChunkCounts | None = None
     steps: list[StepInfo] = field(default_factory=list)
+    cascades: dict[str, Outcome] | None = None
+    """By the column of their labels."""
     metrics: dict[str, Any] | None = None
     rows: RowCounts | None = None
     unanswered: int | None = None
@@ -126,12 +130,22 @@ class Manifest:
     def to_dict(self) -> dict[str, Any]:
         """As it reads back from its JSON file."""
         sections = {name: value for name, value in asdict(self).items() if value is not None or name in _NULLABLE}
+        for counts in (sections.get("tokens"), *(step["tokens"] for step in sections["steps"])):
+            _drop_zeros(counts, "cached", "reasoning")
+        _drop_zeros(sections.get("rows"), "spared")
         neutralised = sections.pop("neutralised_cells")
         if output := sections["output"]:
             output["neutralised_cells"] = neutralised
             if output["parts"] is None:
                 del output["parts"]
         return json.loads(json.dumps(sections))
+
+
+def _drop_zeros(counts: dict[str, int] | None, *names: str) -> None:
+    """For the counts that most jobs and engines do not have."""
+    for name in names:
+        if counts and not counts[name]:
+            del counts[name]
 
 
 def versions(engine_packages: Iterable[str]) -> dict[str, str]:

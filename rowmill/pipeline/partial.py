@@ -7,10 +7,12 @@ from rowmill.data import would_read
 from rowmill.errors import BadJob
 from rowmill.job.job import Job
 from rowmill.pipeline import events, stages
+from rowmill.pipeline.cascading import run_cascade
 from rowmill.pipeline.options import RunOptions
 from rowmill.pipeline.run import open_run
 from rowmill.report.page import REPORT
 from rowmill.steps import ModelStep
+from rowmill.steps.cascade import CascadeStep
 
 
 def export_partial(job: Job, options: RunOptions) -> dict[str, Any]:
@@ -23,7 +25,9 @@ def export_partial(job: Job, options: RunOptions) -> dict[str, Any]:
         table = stages.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
         table = stages.check_input(table, run.input.name, run.steps, run.assembly, run.checks, run.destination)
         for step in run.steps:
-            if isinstance(step, ModelStep):
+            if isinstance(step, CascadeStep):
+                table = stages.merge(table, run_cascade(stages, lambda plan, step: None, table, step), step)
+            elif isinstance(step, ModelStep):
                 table = stages.merge(table, stages.plan(table, step), step)
             else:
                 table = stages.transform(table, step)

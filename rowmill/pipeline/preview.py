@@ -6,10 +6,12 @@ from itertools import islice
 from rowmill._util.humanize import count
 from rowmill.data import Table
 from rowmill.engines.tokens import TokenCounter
+from rowmill.job.cascade import cheap_job
 from rowmill.job.job import Job
 from rowmill.job.steps import model_jobs
 from rowmill.modes import Mode
 from rowmill.pipeline import events, stages
+from rowmill.pipeline.cascading import run_cascade
 from rowmill.pipeline.manifest import StepInfo
 from rowmill.pipeline.options import RunOptions
 from rowmill.pipeline.reporting import refuse_unwritable_output
@@ -19,6 +21,7 @@ from rowmill.plan.estimate import estimate
 from rowmill.plan.render import render_row
 from rowmill.report.preview import Preview, ShownRequest, StepPreview, TokenEstimate
 from rowmill.steps import ModelStep, TableStep
+from rowmill.steps.cascade import CascadeStep
 from rowmill.types import EMPTY, Failure
 
 
@@ -35,8 +38,12 @@ def preview(job: Job, options: RunOptions, show: int) -> Preview:
         jobs = model_jobs(job)
         for step in run.steps:
             if isinstance(step, ModelStep):
-                plan = stages.plan(table, step)
-                steps.append(_model_step(step, plan, next(jobs), show))
+                if isinstance(step, CascadeStep):
+                    plan, shown = _cascade(table, step, next(jobs), show)
+                else:
+                    plan = stages.plan(table, step)
+                    shown = [_model_step(step, plan, next(jobs), show)]
+                steps += shown
                 if step is not run.steps[-1]:
                     table = stages.merge(table, plan, step)
             else:
@@ -68,6 +75,26 @@ def _table_step(step: TableStep, info: StepInfo) -> StepPreview:
     )
 
 
+def _cascade(table: Table, step: CascadeStep, job: Job, show: int) -> tuple[Plan, list[StepPreview]]:
+    """Until the cheap model and the sample are answered, any row may go to the main model, and so all are counted."""
+    asked: list[Plan] = []
+    plan = run_cascade(stages, lambda part, _: asked.append(part), table, step)
+    if len(asked) == 1:
+        main, note = _model_step(step, plan, job, show), f"The cascade is not used, as {step.outcome.unused}."
+        return plan, [replace(main, _outcome=f"{ModelStep.describe_plan(step, plan)}\n{note}")]
+    of_cheap, *samples, rest = asked
+    cheap = _model_step(step.cheap, of_cheap, cheap_job(job) or job, min(show, 1))
+    note = f"Its samples are {count(sum(sample.requests for sample in samples), 'request')}."
+    if any(part.missing for part in (of_cheap, *samples)):
+        main = _model_step(step, plan, job, show)
+        note += " How many more the main model gets is known once those are answered. Until then, all are counted."
+    else:
+        chunks = tuple(chunk for part in (*samples, rest) for chunk in part.chunks)
+        main = _model_step(step, replace(plan, chunks=chunks, canary=None), job, show)
+        note += f" {step.describe_part(rest)}"
+    return plan, [cheap, replace(main, _outcome=f"{step.describe_plan(plan)}\n{note}")]
+
+
 def _model_step(step: ModelStep, plan: Plan, job: Job, show: int) -> StepPreview:
     table = step.planned
     mode = step.mode(table.schema)
@@ -85,7 +112,7 @@ def _model_step(step: ModelStep, plan: Plan, job: Job, show: int) -> StepPreview
         tokens=_estimate_tokens(table, plan, step, mode) if plan.missing else None,
         advice=mode.advice(table) if plan.requests and not plan.waiting else None,
         _asks_later=plan.waiting > 0,
-        _outcome=plan.describe(is_one_of_steps=step.name is not None),
+        _outcome=step.describe_plan(plan),
         _prices=(job.input_price, job.output_price),
     )
 

@@ -11,8 +11,8 @@ from rowmill.pipeline.manifest import ChunkCounts, Manifest, ModelInfo, RequestC
 from rowmill.report.spread import Spread
 from rowmill.report.survey import Survey
 from rowmill.steps import ModelStep
+from rowmill.steps.cascade import CascadeStep
 from rowmill.steps.counts import Counts, RowCounts, TokenCounts
-from rowmill.steps.servers import Servers
 from rowmill.store.servers import Server
 
 T = TypeVar("T", RequestCounts, ChunkCounts, RowCounts, TokenCounts)
@@ -28,7 +28,6 @@ class Recorder:
         self.warnings: list[str] = []
         self.timelines: dict[str | None, list[tuple[float, int, int]]] = {}
         self.unanswered = 0
-        self._servers: Servers | None = None
         self._answers: Counter[Server] = Counter()
         self._totals = Counts()
         self._started_engine = False
@@ -42,8 +41,9 @@ class Recorder:
                 manifest.input = event
             case events.Checked(side, verdict):
                 manifest.checks[side] = verdict.results
-            case events.Planned(plan, servers):
-                manifest.store, self._servers = replace(manifest.store, tag=plan.tag), servers
+            case events.Planned(plan, step):
+                manifest.store = replace(manifest.store, tag=plan.tag)
+                self._answers.update(step.servers.stored if step.servers else {})
             case events.InferenceEnded():
                 self._record_inference(event)
             case events.StepFinished():
@@ -59,12 +59,13 @@ class Recorder:
 
     def _record_inference(self, ended: events.InferenceEnded) -> None:
         manifest, plan, progress = self.manifest, ended.plan, ended.progress
-        if self._servers:
-            self._answers.update(self._servers.with_own(progress.answered))
+        if servers := ended.step.servers:
+            self._answers.update({servers.own: progress.answered} if progress.answered else {})
             manifest.answered_by = [ServerInfo(by.urls, by.model_roots, n) for by, n in self._answers.items()]
         manifest.requests = _sum(manifest.requests, RequestCounts(plan.requests, progress.done, progress.retries))
         self._add_time("engine_start", progress.engine_start_seconds)
-        self._started_engine = progress.started is not None and not progress.engine_was_warm
+        loads_weights = engine_class(ended.step.assignment.model.engine).loads_weights
+        self._started_engine |= loads_weights and progress.started is not None and not progress.engine_was_warm
         self.timelines[progress.step] = progress.timeline
         if ended.cluster:
             before = manifest.cluster or {"replicas": 0, "lost": 0}
@@ -85,18 +86,22 @@ class Recorder:
             failed=counts.rows.failed,
             cached=counts.rows.reused,
             inferred=counts.rows.inferred,
+            spared=counts.rows.spared,
             empty=counts.rows.empty,
             unanswered=counts.unanswered,
             model=ModelInfo(model.name, model.revision, model.engine) if model else None,
-            loaded_model=bool(model and self._started_engine and engine_class(model.engine).loads_weights),
+            loaded_model=self._started_engine,
             tokens=counts.tokens,
         )
         self.manifest.steps.append(info)
         self.spreads += finished.spreads
+        self._started_engine = False
+        if isinstance(step, CascadeStep):
+            self.manifest.cascades = (self.manifest.cascades or {}) | {info.name: step.outcome}
         if model:
             totals.rows, totals.tokens = _sum(totals.rows, counts.rows), _sum(totals.tokens, counts.tokens)
             totals.unanswered += counts.unanswered
-            self.warnings += same_answer_warnings(finished)
+            self.warnings += answer_warnings(finished)
         totals.errors |= counts.errors
 
     def _record_rows(self, assembled: events.Assembled) -> None:
@@ -109,11 +114,11 @@ class Recorder:
         self.unanswered = failures.unanswered
 
 
-def same_answer_warnings(finished: events.StepFinished) -> list[str]:
-    return [
+def answer_warnings(finished: events.StepFinished) -> list[str]:
+    return finished.counts.warnings + [
         f"All {count(spread.values, 'answer')} in {spread.column} are the same: {spread.labels[0][0]}"
         for spread in finished.spreads
-        if spread.is_all_the_same and isinstance(finished.step, ModelStep)
+        if spread.is_all_the_same and isinstance(finished.step, ModelStep) and not spread.column.endswith("_confidence")
     ]
 
 

@@ -17,11 +17,12 @@ from rowmill.output.publish import write_report
 from rowmill.output.targets import Targets
 from rowmill.pipeline import events
 from rowmill.pipeline.manifest import Status
-from rowmill.pipeline.recorder import Recorder, same_answer_warnings
+from rowmill.pipeline.recorder import Recorder, answer_warnings
 from rowmill.pipeline.run import Run, explaining_scratch_errors
 from rowmill.report.page import REPORT, UNPUBLISHED_REPORT, to_html
 from rowmill.report.report_data import ReportData
 from rowmill.report.steps import step_line
+from rowmill.steps import ModelStep
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +63,17 @@ def seconds_to_wait(error: BaseException | None) -> float:
 def _log(run: Run, event: events.Event) -> None:
     match event:
         case events.StageStarted("plan" | "transform", str(name)):
-            number, step = next((at, step) for at, step in enumerate(run.steps, 1) if step.name == name)
-            log.info("Step %d of %d, %s: %s", number, len(run.steps), name, step.describe())
-        case events.Planned(plan, _, name):
-            log.info("%s%s", f"{name}: " if name else "", plan.describe(is_one_of_steps=name is not None))
+            for number, step in enumerate(run.steps, 1):
+                if name == (step.models[0] if isinstance(step, ModelStep) else step).name and run.has_steps:
+                    log.info("Step %d of %d, %s: %s", number, len(run.steps), step.name, step.describe())
+        case events.Planned(plan, step):
+            log.info("%s%s", f"{step.name}: " if step.name else "", step.describe_plan(plan))
+        case events.PartPlanned(plan, step):
+            log.info("%s%s", f"{step.name}: " if step.name else "", step.describe_part(plan))
         case events.StepFinished(step):
             if step.name:
                 log.info("%s", step_line(asdict(run.recorder.manifest.steps[-1])))
-            for warning in same_answer_warnings(event):
+            for warning in answer_warnings(event):
                 log.warning("%s", printable(warning))
         case events.Checked(side, verdict) if verdict.passed and verdict.describe():
             log.warning("The %s breaks checks that do not block:\n%s", side, verdict.describe())

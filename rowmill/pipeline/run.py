@@ -81,8 +81,8 @@ def open_run(
 
 def _close(steps: Sequence[Step], error: BaseException | None) -> None:
     for step in steps:
-        if isinstance(step, ModelStep):
-            step.close(error)
+        for model in step.models if isinstance(step, ModelStep) else ():
+            model.close(error)
 
 
 @contextmanager
@@ -127,7 +127,8 @@ def _prepare(written: Job, options: RunOptions, scratch: Path) -> Run:
 
     source, settings = split.input_settings(job), split.output_settings(job)
     assembly = Assembly(steps, settings, source.name, scratch / "output")
-    caches, ledgers = tuple(step.assignment.cache for step in models), tuple(step.ledger for step in models)
+    asking = [one for step in models for one in step.models]
+    caches, ledgers = tuple(step.assignment.cache for step in asking), tuple(step.ledger for step in asking)
     first = models[0].assignment.model if models else None
     manifest = Manifest(
         job=job.model_dump(mode="json"),

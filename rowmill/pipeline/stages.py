@@ -33,6 +33,7 @@ from rowmill.report.spread import spreads
 from rowmill.report.survey import Survey
 from rowmill.steps import ModelStep, Step, TableStep
 from rowmill.steps.base import naming
+from rowmill.steps.cascade import CascadeStep
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -110,8 +111,22 @@ def check_input(
 @_stage
 def plan(table: Table, step: ModelStep) -> Plan:
     made = step.plan(table)
-    emit(events.Planned(made, step.servers, step.name))
+    emit(events.Planned(made, step))
     return made
+
+
+@_stage
+def sample(step: CascadeStep) -> Plan:
+    part = step.sample()
+    emit(events.PartPlanned(part, step))
+    return part
+
+
+@_stage
+def calibrate(step: CascadeStep) -> Plan:
+    part = step.calibrate()
+    emit(events.PartPlanned(part, step))
+    return part
 
 
 @_stage
@@ -121,7 +136,7 @@ def infer(plan: Plan, step: ModelStep, runner: ChunkRunner | None = None) -> Non
         try:
             cached_chunks = await run_plan(executor, plan, runner or ChunkRunner())
         finally:
-            emit(events.InferenceEnded(plan, executor.progress, executor.cluster, cached_chunks))
+            emit(events.InferenceEnded(plan, executor.progress, executor.cluster, cached_chunks, step))
 
     run_until_signal(ask())
 
@@ -129,7 +144,7 @@ def infer(plan: Plan, step: ModelStep, runner: ChunkRunner | None = None) -> Non
 @_stage
 def merge(table: Table, plan: Plan, step: ModelStep) -> Table:
     merged, counts = step.merge(table, plan)
-    columns = [field.name for field in step.last_mode.fields]
+    columns = step.last_mode.summarised_columns
     emit(events.StepFinished(step, table.rows, merged.rows, counts, _for_report(spreads, merged, columns) or ()))
     return merged
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from rowmill._util.files import Location
 from rowmill.engines import create_engine, engine_class
@@ -12,13 +13,15 @@ from rowmill.errors import BadJob, EngineDown
 from rowmill.executors import Assignment
 from rowmill.executors.ray.sizing import check_cluster
 from rowmill.job import split
+from rowmill.job.cascade import cheap_job
 from rowmill.job.job import Job
-from rowmill.job.settings import EngineSettings, Hold
+from rowmill.job.settings import EngineSettings, Hold, PlanSettings
 from rowmill.job.steps import WrittenStep, steps_of
 from rowmill.output.targets import Targets
 from rowmill.pipeline.options import RunOptions
 from rowmill.steps import ModelStep, TableStep, table_step_class
-from rowmill.steps.base import StepContext, naming
+from rowmill.steps.base import CHEAP_MODEL, StepContext, naming
+from rowmill.steps.cascade import CascadeStep
 from rowmill.steps.expression import Expression
 from rowmill.steps.filter import Where
 from rowmill.store import ModelCache, Store
@@ -28,6 +31,8 @@ from rowmill.store.ledger import Ledger
 from rowmill.store.store import HeldNotes
 from rowmill.store.tags import Tags
 from rowmill.types import Model
+
+M = TypeVar("M", bound=ModelStep)
 
 
 @dataclass
@@ -51,13 +56,18 @@ class StepBuilder:
         written = steps_of(self.job)
         # Each step's fresh runs are noted apart. Their GC roots are all the output's.
         self._outputs = {step.name: f"{self.output}#{step.name}" if step.name else self.output for step in written}
+        for step in written:
+            if isinstance(step.settings, Job) and step.settings.cascade.model:
+                self._outputs[_cheap_name(step.name)] = f"{self._outputs[step.name]}#{CHEAP_MODEL}"
         models: dict[int, ModelStep] = {}
         for number, step in enumerate(written):
             if isinstance(step.settings, Job):
                 with naming(step.name):
                     before = models[max(models)] if models else None
-                    models[number] = self._model_step(step, step.settings, self.scratch / f"step-{number}", before)
-        self._share_models(list(models.values()))
+                    models[number] = self._asking_step(step, step.settings, self.scratch / f"step-{number}", before)
+        # A cascade asks its main model twice.
+        turns = [[*step.models, step] if isinstance(step, CascadeStep) else [step] for step in models.values()]
+        self._share_models([step for some in turns for step in some])
         steps: list[ModelStep | TableStep] = []
         for number, (name, settings, _) in enumerate(written):
             if isinstance(settings, Job):
@@ -69,7 +79,28 @@ class StepBuilder:
                 steps.append(table_step_class(settings.kind)(str(name), settings, context))
         return steps
 
-    def _model_step(self, step: WrittenStep, job: Job, scratch: Path, before: ModelStep | None) -> ModelStep:
+    def _asking_step(self, step: WrittenStep, job: Job, scratch: Path, before: ModelStep | None) -> ModelStep:
+        planning = split.plan_settings(job, retry_invalid=self.options.retry_invalid)
+        planning = replace(planning, is_one_of_steps=step.name is not None)
+        if (of_cheap := cheap_job(job)) is None:
+            return self._model_step(ModelStep, step, job, planning, scratch, before)
+        with naming(CHEAP_MODEL):
+            written = step._replace(name=_cheap_name(step.name))
+            cheap_planning = replace(planning, on_cluster=bool(of_cheap.cluster.address), may_fail=True)
+            cheap = self._model_step(ModelStep, written, of_cheap, cheap_planning, scratch / "cheap", before)
+        main = self._model_step(CascadeStep, step, job, replace(planning, in_parts=True), scratch, cheap)
+        main.attach(cheap, split.cascade_settings(job))
+        return main
+
+    def _model_step(
+        self,
+        kind: type[M],
+        step: WrittenStep,
+        job: Job,
+        planning: PlanSettings,
+        scratch: Path,
+        before: ModelStep | None,
+    ) -> M:
         options, store, is_sample = self.options, self.store, self.options.limit is not None
         if job.payload_log != "off" and self.targets is None:
             raise BadJob("payload_log: it is written beside the output, and there is none. Set output.")
@@ -103,10 +134,9 @@ class StepBuilder:
             payload_log=self.targets.beside("payloads") if self.targets and job.payload_log != "off" else None,
             step=step.name,
         )
-        planning = split.plan_settings(job, retry_invalid=options.retry_invalid)
-        return ModelStep(
-            replace(split.mode_settings(job), is_sample=is_sample, is_one_of_steps=step.name is not None),
-            replace(planning, is_one_of_steps=step.name is not None),
+        return kind(
+            replace(split.mode_settings(job), is_sample=is_sample, is_one_of_steps=planning.is_one_of_steps),
+            planning,
             assignment,
             Ledger(self.tags, asking_again, root, is_sample=is_sample, writes=not options.read_only),
             Expression(step.when, "when", split.input_settings(job).name, scratch) if step.when else None,
@@ -138,6 +168,10 @@ class StepBuilder:
             model = following.assignment.model
             return _tokenizer_file(separate_tokenizer(settings, model) or model, settings)
         return None
+
+
+def _cheap_name(step: str | None) -> str:
+    return f"{step}, {CHEAP_MODEL}" if step else CHEAP_MODEL
 
 
 def _loaded_name(assignment: Assignment) -> str | None:

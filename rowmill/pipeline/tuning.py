@@ -26,6 +26,8 @@ _LONGEST_ROWS, _TYPICAL_ROWS = 256, 1024
 def tune_job(job: Job, max_batch_size: int = 1024, seconds: float = 5) -> dict[str, Any]:
     if job.steps:
         raise BadJob("steps: tune times one model. Give it a job with only the fields of the step to be tuned.")
+    if job.cascade.model:
+        raise BadJob("cascade: tune times one model. Remove cascade, or give it a job with the cheap model alone.")
     if (engine := choose_engine(engine_settings(job))) != "transformers":
         raise BadJob(f"engine: {engine} makes its own batches, so there is none to tune. Set it to transformers.")
     with open_run(job, RunOptions(read_only=True, ignore_store=True)) as run, ExitStack() as stack:

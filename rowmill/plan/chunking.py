@@ -29,12 +29,12 @@ def default_chunk_rows(requests: int, *, on_cluster: bool) -> int:
 
 
 def cut_into_chunks(
-    requests: Iterable[pa.RecordBatch], chunk_rows: int, folder: Path, salt: bytes, seeds: Seeds
+    requests: Iterable[pa.RecordBatch], chunk_rows: int, folder: Path, salt: bytes, seeds: Seeds, part: str = "all"
 ) -> list[Chunk]:
     """Requests whose `cached` column is true count toward a chunk's size and digest, but are not written."""
     chunks = []
     for number, pieces in groupby(_pieces(requests, chunk_rows), key=lambda numbered: numbered[0]):
-        path, digest, size, missing = folder / f"chunk-{number}.arrow", sha256(salt), 0, 0
+        path, digest, size, missing = folder / f"{part}-{number}.arrow", sha256(salt), 0, 0
         writer = None
         for _, piece in pieces:
             digest.update(b"".join(piece["key"].to_pylist()))
@@ -58,7 +58,7 @@ def _pieces(batches: Iterable[pa.RecordBatch], chunk_rows: int) -> Iterator[tupl
             position, batch = position + len(piece), batch.slice(len(piece))
 
 
-def take_canary(chunks: list[Chunk], folder: Path) -> tuple[Chunk, list[Chunk]]:
+def take_canary(chunks: list[Chunk], folder: Path, part: str = "all") -> tuple[Chunk, list[Chunk]]:
     """A few requests spread over the plan, and the chunks without them."""
     total = sum(chunk.missing for chunk in chunks)
     picks = np.unique(np.linspace(0, total - 1, CANARY_SIZE).round().astype(int)).tolist()
@@ -69,4 +69,4 @@ def take_canary(chunks: list[Chunk], folder: Path) -> tuple[Chunk, list[Chunk]]:
             taken.append(chunk.table().take(list(in_canary)))
         rest.append(replace(chunk, in_canary=in_canary))
         start += chunk.missing
-    return write_chunk("canary", folder / "canary.arrow", pa.concat_tables(taken), chunks[0].seeds), rest
+    return write_chunk("canary", folder / f"{part}-canary.arrow", pa.concat_tables(taken), chunks[0].seeds), rest

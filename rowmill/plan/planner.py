@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -19,7 +20,7 @@ from rowmill.data import Table
 from rowmill.errors import InputRefused, RowError
 from rowmill.job.settings import PlanSettings
 from rowmill.modes import Mode
-from rowmill.plan.chunk import Chunk, write_chunk
+from rowmill.plan.chunk import COLUMNS, Chunk, write_chunk
 from rowmill.plan.chunking import cut_into_chunks, default_chunk_rows, take_canary
 from rowmill.plan.keys import REPEAT_KEY, Seeds, key_prefix
 from rowmill.plan.render import Rendered, render_table
@@ -31,6 +32,8 @@ from rowmill.types import Request
 
 log = logging.getLogger(__name__)
 
+DISTINCT = "distinct.parquet"
+"""In the folder of a plan that is asked in parts: its distinct requests, in order."""
 _BATCH_ROWS = 32_768
 _KEYS = pa.schema({"row": pa.int64(), "key": pa.binary(), "first": pa.bool_()})
 
@@ -75,6 +78,14 @@ class Plan:
     skipped: int
     waiting: int
     failed: int
+    settings: PlanSettings
+    part: str | None = None
+    """What people are shown as its name, if it is a part of a step's plan."""
+
+    @property
+    def rows_asked(self) -> int:
+        """The rows that have a request."""
+        return self.rows - self.empty - self.skipped - self.waiting - self.failed
 
     @property
     def requests(self) -> int:
@@ -97,7 +108,7 @@ class Plan:
         counts = {
             "to ask": self.missing,
             "in the store": self.requests - self.missing,
-            "repeated": self.rows - self.requests - self.empty - self.skipped - self.waiting - self.failed,
+            "repeated": self.rows_asked - self.requests,
             "empty": self.empty,
             "skipped": self.skipped,
             "waiting for an earlier step": self.waiting,
@@ -126,7 +137,10 @@ def make_plan(table: Table, mode: Mode, index: Index, ledger: Ledger, settings: 
         if rendered.requests:
             ledger.fresh.plan(index, notes, database)
         index.load(database, mode.wanted)
-        chunks = cut_into_chunks(requests.ordered(database), chunk_rows, folder, str(mode.max_tokens).encode(), seeds)
+        ordered = requests.ordered(database)
+        if settings.in_parts:
+            ordered = _copied(ordered, folder / DISTINCT)
+        chunks = cut_into_chunks(ordered, chunk_rows, folder, str(mode.max_tokens).encode(), seeds)
     (folder / "requests.parquet").unlink()
     canary = answered = None
     if requests.first_cached is not None:
@@ -148,7 +162,18 @@ def make_plan(table: Table, mode: Mode, index: Index, ledger: Ledger, settings: 
         skipped=rendered.skipped,
         waiting=rendered.waiting,
         failed=rendered.failed,
+        settings=settings,
     )
+
+
+def _copied(batches: Iterator[pa.RecordBatch], path: Path) -> Iterator[pa.RecordBatch]:
+    with ExitStack() as stack:
+        writer = None
+        for batch in batches:
+            wanted = batch.select([*COLUMNS, "cached"])
+            writer = writer or stack.enter_context(pq.ParquetWriter(path, wanted.schema, **sql.PLAIN_PARQUET))
+            writer.write_batch(wanted)
+            yield batch
 
 
 def _rows_that_may_fail(table: Table, settings: PlanSettings) -> float:
@@ -164,6 +189,8 @@ def _refuse_nothing_to_ask(table: Table, rendered: Rendered, input_name: str, se
     if not rendered.requests and table.rows and not settings.is_one_of_steps:
         cause = f"The first is {first}" if first else "The columns that the job uses are empty in every row"
         raise InputRefused(f"{input_name}: there is no row to ask. {cause}. Fix the input or the job.")
+    if settings.may_fail:
+        return
     if rendered.failed and float(table.least_failed_share(rendered.failed)) > settings.max_failed_fraction:
         log.warning(
             "%s cannot be asked, more than checks.max_failed_fraction allows: answers will be stored, "

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rowmill._util.secrets import redact
+from rowmill.report.cascade import CascadeShown
 from rowmill.report.report_data import ReportData
 from rowmill.report.spread import Spread
 from rowmill.report.steps import steps_table
@@ -33,8 +34,9 @@ def to_markdown(data: ReportData, report: str | None) -> str:
         f"## {data.headline}: {_text(data.title)}",
         data.outcome,
         *(_text(line, 1000) for line in data.error.splitlines()[:_MOST_ROWS]),
-        *(f"**Warning:** {_text(warning)}" for warning in data.warnings),
+        *(f"**Warning:** {_text(warning, 1000)}" for warning in data.warnings),
         _table("Metrics", ("Metric", "Value"), list(data.metrics.items())),
+        *(block for cascade in data.cascades for block in _cascade(cascade)),
         _table("Answers", ("Column", "Its values"), [(one.column, _spread(one)) for one in data.spreads]),
         _table("Rows", list(counts), [[f"{number:,}" for number in counts.values()]] if counts else []),
         _table("Steps", *data.steps),
@@ -48,6 +50,15 @@ def to_markdown(data: ReportData, report: str | None) -> str:
 
 def steps_markdown(steps: list[dict[str, Any]]) -> str:
     return _table("", *steps_table(steps))
+
+
+def _cascade(cascade: CascadeShown) -> list[str]:
+    return [
+        f"### Cascade: {_text(cascade.column)}",
+        _text(f"{cascade.spared} {cascade.bound or ''}", 1000),
+        *(f"**Warning:** {_text(warning, 1000)}" for warning in cascade.outcome["warnings"]),
+        _table("", ("The main model's label", "Agreement", "Rows in the sample"), cascade.labels),
+    ]
 
 
 def _spread(spread: Spread) -> str:

@@ -6,6 +6,7 @@ from textwrap import indent
 from typing import NamedTuple
 
 from rowmill._util.humanize import count
+from rowmill.steps.base import CHEAP_MODEL
 from rowmill.validation import CheckResult, Verdict
 
 _SHOWN_CHARACTERS = 600
@@ -58,6 +59,8 @@ class StepPreview:
         return _for_a_terminal([self._heading(), *self._prompt_lines(), *self._plan_lines()])
 
     def _heading(self) -> str:
+        if self.name == CHEAP_MODEL:
+            return f"The cascade's {CHEAP_MODEL}: {self._description}"
         return f"Step {self.name}: {self._description}" if self.name else self._description
 
     def _costs(self) -> tuple[float, float]:

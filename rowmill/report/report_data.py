@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rowmill._util.humanize import count, duration
+from rowmill.report.cascade import CascadeShown, cascades_shown
 from rowmill.report.spread import Spread
 from rowmill.report.steps import metrics_shown, steps_shown, steps_table
 from rowmill.report.survey import Survey
@@ -65,6 +66,10 @@ class ReportData:
         return metrics_shown(self.manifest)
 
     @property
+    def cascades(self) -> list[CascadeShown]:
+        return cascades_shown(self.manifest)
+
+    @property
     def steps(self) -> tuple[list[str], list[list[str]]]:
         return steps_table(steps_shown(self.manifest))
 
@@ -74,10 +79,11 @@ class ReportData:
             return {"requests done": self.asked} if self.asked else {}
         rows, tokens = self.manifest["rows"], self.manifest["tokens"]
         always = {"rows": rows["total"], **{name: rows[name] for name in ("inferred", "reused", "failed")}}
-        others = {"empty": rows["empty"], "cut off": rows["truncated"]}
+        others = {"spared": rows.get("spared"), "empty": rows["empty"], "cut off": rows["truncated"]}
         if self.manifest["job"].get("steps"):  # The table of steps has the rest.
             always, others = {"rows": rows["total"], "failed": rows["failed"]}, {"cut off": rows["truncated"]}
         others |= {"tokens in": tokens["prompt"], "tokens out": tokens["completion"]}
+        others |= {"cached tokens": tokens.get("cached"), "reasoning tokens": tokens.get("reasoning")}
         return always | {name: number for name, number in others.items() if number}
 
     @property

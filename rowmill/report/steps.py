@@ -4,13 +4,14 @@ import json
 from typing import Any
 
 _COUNTS = {"in": "rows_in", "out": "rows_out", "skipped": "skipped", "failed": "failed", "cached": "cached"}
+_IN_A_LINE = ("inferred", "cached", "spared", "skipped", "empty", "failed")
 _MOST_CHARACTERS = 300
 
 
 def steps_table(steps: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
     """A header and a row for each step, of which the first two cells are words and the rest numbers."""
     columns = _COUNTS | {"inferred": "inferred"}
-    columns |= {name: name for name in ("empty", "unanswered") if any(step[name] for step in steps)}
+    columns |= {name: name for name in ("spared", "empty", "unanswered") if any(step[name] for step in steps)}
     rows = [[step["name"], step["kind"], *(f"{step[key]:,}" for key in columns.values())] for step in steps]
     return ["step", "kind", *columns], rows
 
@@ -21,7 +22,7 @@ def steps_shown(manifest: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def step_line(step: dict[str, Any]) -> str:
-    others = [f"{step[name]:,} {name}" for name in ("inferred", "cached", "skipped", "empty", "failed") if step[name]]
+    others = [f"{step[name]:,} {name}" for name in _IN_A_LINE if step[name]]
     return ", ".join([f"{step['name']}: {step['rows_in']:,} in", f"{step['rows_out']:,} out", *others]) + "."
 
 

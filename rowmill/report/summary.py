@@ -4,18 +4,24 @@ from typing import Any
 
 from rowmill._util.files import Location
 from rowmill._util.humanize import count, duration, printable
+from rowmill.report.cascade import CascadeShown, cascades_shown
 from rowmill.report.steps import metrics_shown, steps_shown, steps_table
+
+_SHOWN_LABELS = 8
 
 
 def summary(manifest: dict[str, Any]) -> str:
     rows, tokens, chunks, output = (manifest[name] for name in ("rows", "tokens", "chunks", "output"))
-    kinds = [f"{rows[name]:,} {name}" for name in ("inferred", "reused", "failed", "empty") if rows[name]]
+    kinds = [f"{rows[name]:,} {name}" for name in ("inferred", "reused", "spared", "failed", "empty") if rows.get(name)]
     steps = steps_shown(manifest)
     lines = {} if steps else {"Rows": ", ".join(kinds) or "none"}
     if manifest["status"] != "partial":
         lines["Chunks"] = f"{chunks['total'] - chunks['cached']:,} run, {chunks['cached']:,} Cached"
     if any(tokens.values()):
-        lines["Tokens"] = f"{tokens['prompt']:,} in, {tokens['completion']:,} out"
+        cached, reasoning = (
+            f" ({tokens[name]:,} {name})" if name in tokens else "" for name in ("cached", "reasoning")
+        )
+        lines["Tokens"] = f"{tokens['prompt']:,} in{cached}, {tokens['completion']:,} out{reasoning}"
     if rows["truncated"]:
         lines["Cut off"] = f"{count(rows['truncated'], 'answer')} reached max_tokens"
     if output and output["neutralised_cells"]:
@@ -37,7 +43,20 @@ def summary(manifest: dict[str, Any]) -> str:
     details = [f"  {name:9}{text}" for name, text in lines.items()]
     report = [f"  {'Report':9}{_short(manifest['report'])}"] if manifest["report"] else []
     metrics = [f"  {'Metric':9}{name} = {value}" for name, value in metrics_shown(manifest).items()]
-    return printable("\n".join([headline(manifest), *metrics, *_steps(steps), *details, *failures, *report]))
+    cascades = [line for cascade in cascades_shown(manifest) for line in _cascade(cascade, has_steps=bool(steps))]
+    return printable("\n".join([headline(manifest), *metrics, *_steps(steps), *details, *cascades, *failures, *report]))
+
+
+def _cascade(cascade: CascadeShown, *, has_steps: bool) -> list[str]:
+    labels = [f"{label} {agreement} (of {rows})" for label, agreement, rows in cascade.labels]
+    more = [f"and {len(labels) - _SHOWN_LABELS} more in the report"] if len(labels) > _SHOWN_LABELS else []
+    lines = [
+        ("Cascade", f"{cascade.column}: {cascade.spared}" if has_steps else cascade.spared),
+        ("Bound", cascade.bound),
+        ("By label", ", ".join([*labels[:_SHOWN_LABELS], *more])),
+        *(("Warning", warning) for warning in cascade.outcome["warnings"]),
+    ]
+    return [f"  {name:9}{text}" for name, text in lines if text]
 
 
 def _steps(steps: list[dict[str, Any]]) -> list[str]:

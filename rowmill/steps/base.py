@@ -12,6 +12,8 @@ from rowmill.errors import RowmillError
 from rowmill.steps.counts import Counts
 
 RENAME = "Give the step another name."
+CHEAP_MODEL = "cheap model"
+"""The name of the step that asks it for a cascade, after that of the cascade's own step."""
 
 
 class Step(ABC):
@@ -73,5 +75,6 @@ def naming(step: str | None) -> Iterator[None]:
         yield
     except RowmillError as error:
         if step:
-            error.args = (f"step {step}: {str(error).removeprefix(f'{step}: ')}",)
+            place = step if step == CHEAP_MODEL else f"step {step}"
+            error.args = (f"{place}: {str(error).removeprefix(f'{step}: ')}",)
         raise

@@ -11,7 +11,7 @@ _MOST_CHARACTERS = 500
 
 @dataclass
 class RowCounts:
-    """In a job of one step, each row is inferred, reused, failed or empty. A repeat of an inferred row is reused."""
+    """In a job of one step, each row is inferred, reused, spared, failed or empty. A repeat of one is reused."""
 
     total: int = 0
     inferred: int = 0
@@ -19,6 +19,8 @@ class RowCounts:
     failed: int = 0
     empty: int = 0
     truncated: int = 0
+    spared: int = 0
+    """Labelled by a cascade's cheap model."""
 
 
 @dataclass
@@ -27,6 +29,10 @@ class TokenCounts:
 
     prompt: int = 0
     completion: int = 0
+    cached: int = 0
+    """Of the prompts', as far as the engine says."""
+    reasoning: int = 0
+    """Of the completions', as far as the engine says."""
 
 
 @dataclass
@@ -48,6 +54,8 @@ class Counts:
     """Of the rows that failed here first."""
     skipped: int = 0
     unanswered: int = 0
+    warnings: list[str] = field(default_factory=list)
+    """About its answers."""
 
     def add_failure(self, table: Table, row: int, failure: Failure, *, is_carried: bool = False) -> None:
         if failure == EMPTY:

@@ -39,8 +39,13 @@ _ANSWERED = 'SELECT "at", size FROM read_parquet($keys) JOIN answers USING (key)
 class Merger:
     """Writes the added columns into `path`. Going through `failures` does that, and fills in `counts`."""
 
-    def __init__(self, mode: Mode, plan: Plan, assignment: Assignment, path: Path, *, may_lack: bool) -> None:
-        """With `may_lack`, a request that has neither an answer nor a failure is UNANSWERED."""
+    def __init__(
+        self, mode: Mode, plan: Plan, assignment: Assignment, path: Path, *, may_lack: bool, stand_ins: Path | None
+    ) -> None:
+        """A request that has neither an answer nor a failure takes its row's payload in `stand_ins`, a file of one
+        column. Without that, and with `may_lack`, it is UNANSWERED.
+        """
+        self._stand_ins = stand_ins
         self._mode, self._plan, self._path, self._may_lack = mode, plan, path, may_lack
         self._step, self._index, self._failed = assignment.step, assignment.index, assignment.failures
         self.counts = Counts()
@@ -56,15 +61,54 @@ class Merger:
             schema = added_columns(mode)
             joined = database.sql(_JOINED, params=files | {"failures": self._failed.files()}).to_arrow_reader(32_768)
             with pa.ipc.new_file(str(self._path), schema) as added:
-                for partition, rows in _within_bytes(_by_partition(joined, table)):
-                    values, failures = _read_answers(rows, mode, index, table, self._may_lack)
+                for partition, rows in _within_bytes(_by_partition(joined, self._partitions(table))):
+                    payloads, spared = self._payloads_of(partition, rows)
+                    values, failures = _read_answers(rows, payloads, mode, index, table, self._may_lack)
                     errors = pa.array([failure and str(failure) for failure in failures], pa.string())
                     added.write_batch(pa.record_batch([*values, *_details(rows, errors)], schema=schema))
-                    _count_answers(self.counts, rows, errors.is_null(), plan.cached_bytes)
+                    self._count_answers(rows, payloads, errors.is_null(), spared)
                     for at, failure in compress(enumerate(failures), failures):
                         assert failure is not None
                         if passed_on := self._note(table, partition.ids[at], failure, at in partition.failures):
                             yield partition.ids[at], passed_on
+        self.counts.warnings += mode.answer_warnings()
+
+    def _partitions(self, table: Table) -> Iterator[Partition]:
+        if self._stand_ins is None:
+            return table.partitions([])
+        return table.extended(self._stand_ins).partitions([self._mode.settings.output_column])
+
+    def _payloads_of(self, partition: Partition, rows: pa.RecordBatch) -> tuple[list[bytes | None], int]:
+        """Each row's, and how many of them are stand-ins."""
+        payloads = read_blobs(self._index.payloads, rows["at"].to_pylist(), rows["size"].to_pylist())
+        if self._stand_ins is None:
+            return payloads, 0
+        stand_ins = partition.values(self._mode.settings.output_column)
+        is_open = pc.and_(rows["at"].is_null(), rows["failure"].is_null()).to_pylist()
+        spared = [at for at in compress(range(len(rows)), is_open) if stand_ins[at]]
+        for at in spared:
+            payloads[at] = stand_ins[at]
+        return payloads, len(spared)
+
+    def _count_answers(
+        self, rows: pa.RecordBatch, payloads: list[bytes | None], answered: pa.Array, spared: int
+    ) -> None:
+        def total(column: pa.Array) -> int:
+            return pc.sum(column).as_py() or 0
+
+        counts, tokens = self.counts.rows, self.counts.tokens
+        paid = pc.and_(rows["first"], pc.greater_equal(rows["at"], self._plan.cached_bytes))
+        inferred = total(pc.and_(paid, answered))
+        counts.inferred += inferred
+        counts.spared += spared
+        counts.reused += total(answered) - inferred - spared
+        counts.truncated += total(rows["cut_off"])
+        tokens.prompt += total(rows["prompt_tokens"].filter(paid))
+        tokens.completion += total(rows["completion_tokens"].filter(paid))
+        for payload in filter(None, compress(payloads, paid.to_pylist())) if paid.true_count else ():
+            if details := self._mode.token_details(payload):
+                tokens.cached += details.get("cached_tokens", 0)
+                tokens.reasoning += details.get("reasoning_tokens", 0)
 
     def _note(self, table: Table, row: int, failure: Failure, came_in: bool) -> Failure | None:
         """Counts the row. In a job with steps, only what has really failed is passed on."""
@@ -83,10 +127,12 @@ class Merger:
                 yield list(filter(None, read_blobs(self._index.payloads, *places)))
 
 
-def _by_partition(joined: pa.RecordBatchReader, table: Table) -> Iterator[tuple[Partition, pa.RecordBatch]]:
+def _by_partition(
+    joined: pa.RecordBatchReader, partitions: Iterator[Partition]
+) -> Iterator[tuple[Partition, pa.RecordBatch]]:
     """The joined rows, cut where the table's partitions end."""
     waiting = joined.schema.empty_table()
-    for partition in table.partitions([]):
+    for partition in partitions:
         ids = partition.ids
         while len(waiting) < len(ids):
             waiting = pa.concat_tables([waiting, pa.table(joined.read_next_batch())])
@@ -114,11 +160,10 @@ def _details(rows: pa.RecordBatch, errors: pa.Array) -> list[pa.Array]:
 
 
 def _read_answers(
-    rows: pa.RecordBatch, mode: Mode, index: Index, table: Table, may_lack: bool
+    rows: pa.RecordBatch, payloads: list[bytes | None], mode: Mode, index: Index, table: Table, may_lack: bool
 ) -> tuple[list[pa.Array], list[Failure | None]]:
     """The mode's columns, and why each row has no answer."""
     failures = [Failure.from_json(text) if text else None for text in rows["failure"].to_pylist()]
-    payloads = read_blobs(index.payloads, rows["at"].to_pylist(), rows["size"].to_pylist())
     nothing = (None,) * len(mode.fields)
     values: list[tuple[Any, ...]] = []
     for position, (payload, is_cut_off) in enumerate(zip(payloads, rows["cut_off"].to_pylist(), strict=True)):
@@ -151,16 +196,3 @@ def _storage_type(type: pa.DataType) -> pa.DataType:
     if pa.types.is_list(type):
         return pa.list_(type.value_field.with_type(_storage_type(type.value_type)))
     return type.storage_type if isinstance(type, pa.BaseExtensionType) else type
-
-
-def _count_answers(counts: Counts, rows: pa.RecordBatch, answered: pa.Array, cached_bytes: int) -> None:
-    def total(column: pa.Array) -> int:
-        return pc.sum(column).as_py() or 0
-
-    paid = pc.and_(rows["first"], pc.greater_equal(rows["at"], cached_bytes))
-    inferred = total(pc.and_(paid, answered))
-    counts.rows.inferred += inferred
-    counts.rows.reused += total(answered) - inferred
-    counts.rows.truncated += total(rows["cut_off"])
-    counts.tokens.prompt += total(rows["prompt_tokens"].filter(paid))
-    counts.tokens.completion += total(rows["completion_tokens"].filter(paid))

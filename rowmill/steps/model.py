@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -43,9 +44,9 @@ class ModelStep(Step):
         ledger: Ledger,
         when: Expression | None = None,
     ) -> None:
-        self.name, self.kind = assignment.step, mode.requests.mode
+        self.name, self.kind = assignment.step, mode.requests.kind
         self.settings = mode
-        self._mode_class = mode_class(mode.requests.mode, assignment.model.engine)
+        self._mode_class = mode_class(mode.requests.kind, assignment.model.engine)
         self._planning = planning
         self._when = when
         self._scratch = assignment.scratch
@@ -59,6 +60,13 @@ class ModelStep(Step):
         """As it was when the step last gave a table."""
         self.planned: Table
         """The table that it last planned, with each row that it does not ask marked."""
+        self.stand_ins: Path | None = None
+        """Payloads for the rows that were not asked after all: see `Merger`."""
+
+    @property
+    def models(self) -> list["ModelStep"]:
+        """Itself, and any that asks another model for it, in the order of asking."""
+        return [self]
 
     @property
     def wanted_columns(self) -> list[str]:
@@ -66,8 +74,8 @@ class ModelStep(Step):
 
     @property
     def added_names(self) -> list[str]:
-        column = self.settings.output_column
-        return [column, *(f"{column}_{name}" for name in (*DETAILS.names, *self._mode_class.more_fields))]
+        column, more = self.settings.output_column, self._mode_class.more_fields(self.settings)
+        return [column, *(f"{column}_{name}" for name in (*DETAILS.names, *more))]
 
     @property
     def reads_only_wanted_columns(self) -> bool:
@@ -82,6 +90,9 @@ class ModelStep(Step):
         if note := self._mode_class.describe_model(model):
             name += f", {note}"
         return f"Engine: {engine}. Model: {name}." + (f" Only when {self._when}." if self._when else "")
+
+    def describe_plan(self, plan: Plan) -> str:
+        return plan.describe(is_one_of_steps=self.settings.is_one_of_steps)
 
     def mode(self, schema: pa.Schema) -> Mode:
         """Raises BadJob or InputRefused when the step does not fit a table with these columns."""
@@ -110,7 +121,11 @@ class ModelStep(Step):
 
     def executor(self, plan: Plan, on_progress: Callable[[Progress], None]) -> Executor:
         cache = ModelCache(self.assignment.cache.folder, self.servers.own.id if self.servers else 0)
-        return create_executor(replace(self.assignment, cache=cache), plan, on_progress)
+        return create_executor(replace(self.assignment, cache=cache, step=self.label(plan)), plan, on_progress)
+
+    def label(self, plan: Plan) -> str | None:
+        """What its progress on this plan is shown as."""
+        return ", ".join(filter(None, (self.name, plan.part))) or None
 
     def merge(self, table: Table, plan: Plan) -> tuple[Table, Counts]:
         """In a run that only looks, the rows whose answers the store lacks are marked as unanswered."""
@@ -118,7 +133,7 @@ class ModelStep(Step):
             warm.release_held(hold.run, hold.model)
         mode, path = self.mode(table.schema), self._scratch / "added.arrow"
         self.last_mode = mode
-        merger = Merger(mode, plan, self.assignment, path, may_lack=not self.ledger.writes)
+        merger = Merger(mode, plan, self.assignment, path, may_lack=not self.ledger.writes, stand_ins=self.stand_ins)
         merged = table.marked(merger.failures(self.planned), _value_columns(mode) if self.name else None)
         self._remove_working_files()
         return merged.extended(path), merger.counts

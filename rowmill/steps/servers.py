@@ -20,9 +20,6 @@ class Servers:
     stored: dict[Server, int]
     """How many of the plan's stored answers each gave. Answers from before servers were recorded are left out."""
 
-    def with_own(self, answers: int) -> dict[Server, int]:
-        return self.stored | ({self.own: self.stored.get(self.own, 0) + answers} if answers else {})
-
 
 def find_servers(assignment: Assignment, plan: Plan, *, will_ask: bool) -> Servers | None:
     """None for an engine that loads the model itself. The server is asked only if its word is of use."""

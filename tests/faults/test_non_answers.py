@@ -96,6 +96,7 @@ def test_non_answers_that_the_first_release_stored_are_asked_again(ask, run, ser
     replies = stored | {name: body for name, (body, _) in ANSWERS.items()}
     with monkeypatch.context() as patch:
         patch.setattr("rowmill.executors.online.sender.why_no_answer", lambda *_: None)
+        patch.setattr("rowmill.store.answers._REST_OF_A_SAMPLE", ())
         patch.setattr("rowmill.store.index._ENDED_WELL", "true")
         patch.setattr("rowmill.store.index._NOT_BLANK", "true")
         ask({name: for_each_sample(body) for name, body in replies.items()}, sampling=sampling)
@@ -135,7 +136,7 @@ def test_a_model_that_spends_max_tokens_on_reasoning_stops_the_run_at_the_first_
 def test_a_tool_call_without_text_is_an_answer_only_where_it_is_kept(ask, run):
     replies = {"call": reply(choice("tool_calls", content="", tool_calls=[CALL]), tokens=30)}
     ask(replies)
-    assert "Mode raw keeps tool calls" in run.rows[0]["output_error"]
+    assert "To get its calls, set tools" in run.rows[0]["output_error"]
     ask(replies, "raw")
     assert run.answers == [replies["call"]]
 

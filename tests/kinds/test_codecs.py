@@ -45,7 +45,9 @@ def test_each_sample_has_its_own_text_finish_reason_reasoning_tool_calls_and_log
         Sample("a", "stop", logprobs=(TokenLogprob("a", -0.5),)),
         Sample("b", "length", reasoning="hm", tool_calls=(ToolCall("c1", "add", "{}"),)),
     ]
-    assert Answer.of(reply) == (b'["a","b"]', "length", 3, 2)
+    payload, *counts = Answer.of(reply)
+    rest = {"reasoning": [None, "hm"], "tool_calls": [[], [["c1", "add", "{}"]]], "logprobs": [[["a", -0.5, []]], []]}
+    assert (json.loads(payload), counts) == (["a", "b", rest], ["length", 3, 2])
 
 
 @pytest.mark.parametrize("body", [b"<html>", b"[]", b'{"choices": []}', b'{"choices": [{"text": 5}]}'])

@@ -4,10 +4,10 @@ import asyncio
 from typing import Self
 
 from rowmill._util import jsontext
-from rowmill.engines.base import Engine
+from rowmill.engines.base import Engine, modes_among
 from rowmill.engines.http import HttpClient, api_key
-from rowmill.engines.openai.codecs import CODECS, Codec
-from rowmill.engines.openai.codecs.base import HttpRequest, Target
+from rowmill.engines.openai.codecs import CODECS
+from rowmill.engines.openai.codecs.base import Target
 from rowmill.engines.openai.models import model_roots
 from rowmill.errors import BadJob, did_you_mean
 from rowmill.job.settings import EngineSettings, ImageSettings
@@ -18,7 +18,7 @@ _OPTIONS = ("extra_body", "max_tokens_field")
 
 
 class OpenAIEngine(Engine):
-    modes = tuple(CODECS)
+    modes = modes_among(CODECS)
     harmless_options = frozenset({"max_tokens_field"})
 
     def __init__(self, settings: EngineSettings, model: Model) -> None:
@@ -28,12 +28,12 @@ class OpenAIEngine(Engine):
                 hint = did_you_mean(name, _OPTIONS) or " Set it on the server, or put a request field in extra_body."
                 raise BadJob(f"engine_options.{name}: the openai engine cannot honour it.{hint}")
         target = Target(model.name, settings.server.urls, settings.options)
-        self._codec = CODECS[settings.requests.mode](settings.requests, target)
+        self._codec = CODECS[settings.requests.kind](settings.requests, target)
         self.concurrency = 256 * len(settings.server.urls)
 
     @classmethod
     def rows_name_the_model(cls, settings: EngineSettings) -> bool:
-        return CODECS[settings.requests.mode].rows_choose_target
+        return CODECS[settings.requests.kind].rows_choose_target
 
     @classmethod
     def environment_variables(cls, settings: EngineSettings) -> list[str]:
@@ -72,15 +72,14 @@ class OpenAIEngine(Engine):
         await self._client.__aexit__()
 
     async def infer(self, request: Request) -> Reply:
-        path, body = await encode_with_images(self._codec, request, self.settings.images)
-        return self._codec.decode(await self._client.send(path, body))
+        if request.attachments:
+            request = await load_images(request, self.settings.images)
+        return await self._codec.ask(request, self._client.send)
 
 
-async def encode_with_images(codec: Codec, request: Request, images: ImageSettings) -> HttpRequest:
-    """Loads the request's images, if it has any, away from the event loop."""
-    if request.attachments:
-        return await asyncio.to_thread(lambda: codec.encode(_with_images_inline(request, images)))
-    return codec.encode(request)
+async def load_images(request: Request, images: ImageSettings) -> Request:
+    """With its images in its body. They are loaded away from the event loop."""
+    return await asyncio.to_thread(_with_images_inline, request, images)
 
 
 def _with_images_inline(request: Request, images: ImageSettings) -> Request:

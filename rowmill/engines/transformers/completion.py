@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from rowmill.errors import RowError
 from rowmill.job.sampling import Sampling
-from rowmill.types import Reply, Sample
+from rowmill.types import Reply, Sample, TokenLogprob
 
 # A token's text depends on what stands before it: alone, many tokenizers drop its leading space.
 _CONTEXT = 8
@@ -16,7 +16,7 @@ class Completion:
     def __init__(
         self,
         sampling: Sampling,
-        decode: Callable[[list[int]], str],
+        decode: Callable[..., str],
         end_tokens: Collection[int],
         prompt: Sequence[int],
         continues_prompt: bool,
@@ -27,8 +27,19 @@ class Completion:
         self._end_tokens = () if sampling.ignore_eos else end_tokens
         self._context = list(prompt[-_CONTEXT:]) if continues_prompt else []
         self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
         self._min_characters = 0
         self._window = max((len(stop.encode()) for stop in sampling.stop), default=0) + _CONTEXT
+
+    def note_logprobs(self, tokens: list[int], logprobs: list[float]) -> None:
+        """Before `add`: the token that comes next, and then the likeliest in its place."""
+        context = (self._context + self._tokens[-_CONTEXT:])[-_CONTEXT:]
+        before = self._decode(context, skip_special_tokens=False)
+        texts = [self._decode([*context, token], skip_special_tokens=False) for token in tokens]
+        # The context may end inside a character, which the token then completes.
+        texts = [text.removeprefix(before.rstrip("\ufffd")) for text in texts]
+        own, *top = zip(texts, logprobs, strict=True)
+        self._logprobs.append(TokenLogprob(*own, tuple(top)))
 
     def add(self, token: int, completes_schema: bool = False) -> None:
         if token in self._end_tokens:
@@ -70,4 +81,5 @@ class Completion:
         return whole[len(before) :] if whole.startswith(before) else self._decode(self._tokens)
 
     def _finish(self, text: str, reason: str) -> None:
-        self.result = Reply([Sample(text, reason)], prompt_tokens=len(self.prompt), completion_tokens=len(self._tokens))
+        sample = Sample(text, reason, logprobs=tuple(self._logprobs))
+        self.result = Reply([sample], prompt_tokens=len(self.prompt), completion_tokens=len(self._tokens))

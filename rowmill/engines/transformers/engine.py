@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import Self, cast
 
-from rowmill.engines.base import Engine
+from rowmill.engines.base import Engine, modes_among
 from rowmill.engines.batcher import Batcher
 from rowmill.engines.transformers.modes import MODES
 from rowmill.engines.transformers.options import Options
@@ -24,7 +24,7 @@ _STOP_SECONDS = 4
 
 
 class TransformersEngine(Engine):
-    modes = tuple(MODES)
+    modes = modes_among(MODES)
     packages = ("transformers", "torch")
     loads_weights = True
     harmless_options = frozenset({"batch_size", "device", "device_map", "threads"})

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from rowmill.job.settings import CHOOSE
+
 
 class Mode(NamedTuple):
     runner: str
@@ -11,6 +13,7 @@ class Mode(NamedTuple):
 
 MODES = {
     "generate": Mode("rowmill.engines.transformers.generation:Generator", takes_messages=True),
+    CHOOSE: Mode("rowmill.engines.transformers.choosing:Chooser", takes_messages=True),
     "classify": Mode("rowmill.engines.transformers.encoders:Classifier"),
     "embed": Mode("rowmill.engines.transformers.encoders:Embedder"),
 }

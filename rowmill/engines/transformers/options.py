@@ -64,6 +64,8 @@ class Options(BaseModel):
             )
         if self.embedding_prompt is not None and requests.mode != "embed":
             raise BadJob(f"engine_options.embedding_prompt has no effect in mode {requests.mode}. Remove it.")
+        if requests.tools:
+            raise BadJob("tools: the transformers engine cannot read a model's calls. Use engine vllm, or a server.")
         sampling = requests.sampling
         if requests.output_schema is not None and (sampling.min_tokens or sampling.ignore_eos):
             name = "min_tokens" if sampling.min_tokens else "ignore_eos"

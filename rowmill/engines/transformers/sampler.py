@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rowmill.engines.transformers.completion import Completion
 from rowmill.errors import RowError
@@ -39,6 +39,8 @@ class Sampler:
         self._grammar = grammar
         self._matchers = [grammar.start() for _ in completions] if grammar else []
         self._generators: list[torch.Generator] = []
+        self._counts: torch.Tensor | None = None
+        """How often each token stands in each answer, if that is penalised."""
         self._steps = 0
 
     def step(self, scores: torch.Tensor) -> torch.Tensor:
@@ -46,6 +48,8 @@ class Sampler:
         sampling = self._sampling
         if not self._steps:
             self._begin(scores)
+        # As vLLM's, they are the model's own: from before any mask, penalty or temperature.
+        logprobs = None if sampling.logprobs is None else scores.log_softmax(dim=1)
         if self._grammar:
             matchers = [self._matchers[row] for row in self.running]
             scores.masked_fill_(self._grammar.forbidden(matchers, scores), -math.inf)
@@ -54,11 +58,18 @@ class Sampler:
         if penalty := sampling.repetition_penalty:
             penalised = torch.where(scores > 0, scores / penalty, scores * penalty)
             scores = torch.where(self._seen[self.running], penalised, scores)
+        if self._counts is not None:
+            counts = self._counts[self.running]
+            scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
         if sampling.temperature:
             scores = self._with_gumbel_noise(scores)
         best, tokens = scores.max(dim=1)
         if penalty:
             self._seen[self.running, tokens] = True
+        if self._counts is not None:
+            self._counts[self.running, tokens] += 1
+        if logprobs is not None:
+            self._note_logprobs(logprobs, tokens)
         for row, token, score in zip(self.running, tokens.tolist(), best.tolist(), strict=True):
             self._add(row, token, score)
         self.running = [row for row in self.running if self._completions[row].result is None]
@@ -69,6 +80,8 @@ class Sampler:
         if self._sampling.temperature:
             seeds = [secrets.randbits(63) if seed is None else seed % 2**63 for seed in self._seeds]
             self._generators = [torch.Generator(scores.device).manual_seed(seed) for seed in seeds]
+        if self._sampling.presence_penalty or self._sampling.frequency_penalty:
+            self._counts = torch.zeros_like(scores)
         if self._sampling.repetition_penalty:
             self._seen = torch.zeros_like(scores, dtype=torch.bool)
             for row, completion in enumerate(self._completions):
@@ -78,6 +91,8 @@ class Sampler:
         """The largest of these scores is a sample. Rounding sways it far less than a running sum."""
         sampling = self._sampling
         scores = scores / max(sampling.temperature, _MIN_TEMPERATURE)
+        if sampling.min_p:
+            scores = MinPLogitsWarper(sampling.min_p)(None, scores)
         if sampling.top_k:
             scores = TopKLogitsWarper(sampling.top_k)(None, scores)
         if sampling.top_p and sampling.top_p < 1:
@@ -86,6 +101,11 @@ class Sampler:
         for line, row in zip(noise, self.running, strict=True):
             line.uniform_(generator=self._generators[row])
         return scores - noise.clamp_(1e-20, 1 - 2**-24).log_().neg_().log_()
+
+    def _note_logprobs(self, logprobs: torch.Tensor, tokens: torch.Tensor) -> None:
+        ids = torch.cat([tokens[:, None], logprobs.topk(self._sampling.logprobs or 0, dim=1).indices], dim=1)
+        for row, line, values in zip(self.running, ids.tolist(), logprobs.gather(1, ids).tolist(), strict=True):
+            self._completions[row].note_logprobs(line, values)
 
     def _add(self, row: int, token: int, score: float) -> None:
         completion = self._completions[row]

@@ -37,7 +37,6 @@ class OutOfMemory(RowError):
 class _Loaded(NamedTuple):
     """What stays warm."""
 
-    runner_class: type[Runner]
     checkpoint: "Checkpoint"
 
     def unload(self) -> None:
@@ -68,13 +67,13 @@ class Session:
             self.was_warm = loaded is not None
             if loaded is None:
                 log.info("Loading the model.")
-            runner_class = libraries.import_runner(MODES[requests.mode].runner)
+            runner_class = libraries.import_runner(MODES[requests.kind].runner).for_model(self._model)
             cleanup.enter_context(libraries.configured(self._options.threads))
             if loaded is None:
-                loaded = self._load(runner_class.for_model(self._model))
+                loaded = self._load(runner_class)
             cleanup.callback(self._give_back, lease, loaded)
             cleanup.enter_context(loaded.checkpoint.interruptible(self._interrupted))
-            self.runner = loaded.runner_class(loaded.checkpoint, requests, self._options, self._settings.images)
+            self.runner = runner_class(loaded.checkpoint, requests, self._options, self._settings.images)
             self._cleanup = cleanup.pop_all()
 
     def run_batch(self, rows: list[Row], on_reply: OnReply = lambda row, reply: None) -> Sequence[Reply | RowError]:
@@ -132,7 +131,7 @@ class Session:
         # Building a layer draws random weights before the trained ones replace them.
         gpus = range(torch.cuda.device_count()) if self._options.device_map else []
         with _LOADING, torch.random.fork_rng(gpus, device_type="cuda"):
-            return _Loaded(runner_class, runner_class.load(self._model, self._options, self._settings.requests))
+            return _Loaded(runner_class.load(self._model, self._options, self._settings.requests))
 
     def _give_back(self, lease: Lease[_Loaded], loaded: _Loaded) -> None:
         if self._reusable:

@@ -3,19 +3,20 @@
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import Any, Self
 
 from rowmill._util.secrets import reveal
-from rowmill.engines.base import Engine
+from rowmill.engines.base import Engine, modes_among
 from rowmill.engines.model_files import separate_tokenizer
 from rowmill.engines.openai.codecs import CODECS
 from rowmill.engines.openai.codecs.base import Target
-from rowmill.engines.openai.engine import encode_with_images
+from rowmill.engines.openai.engine import load_images
 from rowmill.engines.vllm import backends
 from rowmill.engines.vllm.launch import pinned_options
 from rowmill.engines.vllm.quarantine import ALONE, Quarantine
 from rowmill.engines.vllm.server import VllmServer, find_vllm
-from rowmill.engines.vllm.serving import SERVING
+from rowmill.engines.vllm.serving import SERVING, refuse_unfit_options
 from rowmill.engines.warm import Lease
 from rowmill.errors import BadJob, EngineDown, RetryLater, RowError
 from rowmill.job.settings import EngineSettings
@@ -35,7 +36,7 @@ _MAX_NUM_SEQS = 1024
 
 
 class VllmEngine(Engine):
-    modes = tuple(SERVING)
+    modes = modes_among(SERVING)
     packages = ("vllm",)
     loads_weights = True
     # These move work around. Like the make-up of a batch they can change rounding, but not what is computed.
@@ -54,12 +55,13 @@ class VllmEngine(Engine):
         if reserved := options.keys() & _SET_BY_ROWMILL.keys():
             name = min(reserved)
             raise BadJob(f"engine_options.{name}: Rowmill sets this itself. {_SET_BY_ROWMILL[name]}")
+        refuse_unfit_options(settings)
         self._max_restarts = _whole_number(options, "max_restarts", 10)
         replicas = _whole_number(options, "data_parallel_size", 1)
         # Twice what it runs at once, so that its own queue refills a batch without a round trip.
         self.concurrency = 2 * _whole_number(options, "max_num_seqs", _MAX_NUM_SEQS) * replicas
         self._target = Target(None if self.rows_name_the_model(settings) else _adapter(options), (), settings.options)
-        if codec := CODECS.get(settings.requests.mode):
+        if codec := CODECS.get(settings.requests.kind):
             codec(settings.requests, self._target)  # Refuses now what it would refuse when the engine starts.
         lora: dict[str, Any] = {"enable_lora": True} if options.get("lora_modules") else {}
         self._options = lora | {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
@@ -80,11 +82,11 @@ class VllmEngine(Engine):
 
     @classmethod
     def rows_name_the_model(cls, settings: EngineSettings) -> bool:
-        codec = CODECS.get(settings.requests.mode)
+        codec = CODECS.get(settings.requests.kind)
         return codec is not None and codec.rows_choose_target
 
     async def __aenter__(self) -> Self:
-        serving = await asyncio.to_thread(SERVING[self.settings.requests.mode], self.settings, self.model, self._target)
+        serving = await asyncio.to_thread(SERVING[self.settings.requests.kind], self.settings, self.model, self._target)
         schema = None if backends.OPTION in self._options else self.settings.requests.output_schema
         choices = [] if schema is None else await asyncio.to_thread(backends.backends_for, schema)
         self._codec, self._options = serving.codec, serving.options | reveal(self._options)
@@ -132,19 +134,23 @@ class VllmEngine(Engine):
             await self._restart(server)
 
     async def _ask(self, server: VllmServer, request: Request) -> Reply:
+        if request.attachments:
+            request = await load_images(request, self.settings.images)
+        reply = await self._codec.ask(request, partial(self._send, server))
+        _refuse_shortened(reply, self._max_tokens, server.context)
+        return reply
+
+    async def _send(self, server: VllmServer, path: str, body: bytes) -> bytes:
         if not self._in_flight:
             self._last_sign_of_life = time.monotonic()
         self._in_flight += 1
         try:
-            path, body = await encode_with_images(self._codec, request, self.settings.images)
             answered = await server.client.send(path, body)
         finally:
             self._in_flight -= 1
         self._last_sign_of_life = time.monotonic()
         self._answered_since_bad_row = True
-        reply = self._codec.decode(answered)
-        _refuse_shortened(reply, self._max_tokens, server.context)
-        return reply
+        return answered
 
     async def _find_backend(self, schema: dict[str, Any], choices: list[dict[str, Any]]) -> None:
         """Starts vLLM again with the next backend until one takes the schema, with this model's tokenizer."""

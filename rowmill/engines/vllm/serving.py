@@ -7,14 +7,13 @@ import orjson
 
 from rowmill.engines.labels import Labels, refuse_other_heads
 from rowmill.engines.model_files import hub_token, model_json
-from rowmill.engines.openai.codecs import Codec
+from rowmill.engines.openai.codecs import CODECS, Codec
 from rowmill.engines.openai.codecs.base import Target
 from rowmill.engines.openai.codecs.embed import EmbedCodec, PoolingCodec, floats
-from rowmill.engines.openai.codecs.generate import GenerateCodec
 from rowmill.engines.openai.codecs.raw import RawCodec
 from rowmill.engines.vllm import backends
 from rowmill.errors import BadJob, EngineDown, RowError
-from rowmill.job.settings import EngineSettings, RequestSettings
+from rowmill.job.settings import CHOOSE, EngineSettings, RequestSettings
 from rowmill.types import Classification, Model
 
 
@@ -40,14 +39,28 @@ class ClassifyCodec(PoolingCodec):
         return output
 
 
+def refuse_unfit_options(settings: EngineSettings) -> None:
+    """Raises BadJob."""
+    options, requests = settings.given_options, settings.requests
+    if requests.tools and "tool_call_parser" not in options:
+        raise BadJob(
+            "tools: vLLM must be told how this model writes a call. Set engine_options.tool_call_parser to the parser "
+            "that vLLM's manual names for it, such as hermes for Qwen."
+        )
+    if requests.choices and options.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
+        raise BadJob("engine_options.logprobs_mode: choices needs the model's own log probabilities. Remove it.")
+
+
 def _generate(settings: EngineSettings, model: Model, target: Target) -> Serving:
     # Otherwise the model's generation_config.json would fill in sampling options that the job leaves out.
-    options: dict[str, Any] = {"generation_config": "vllm"}
+    options: dict[str, Any] = {"generation_config": "vllm", "enable_prompt_tokens_details": True}
+    if settings.requests.tools:
+        options["enable_auto_tool_choice"] = True
     # This affects only constrained requests, so it is set without a schema too, and a warm vLLM serves both.
     # `extra_body` may hold constraints of its own, which are left to vLLM's choice.
     if settings.requests.output_schema is not None or not target.options.get("extra_body"):
         options[backends.OPTION] = backends.GUIDANCE
-    return Serving(options, GenerateCodec(settings.requests, target))
+    return Serving(options, CODECS[settings.requests.kind](settings.requests, target))
 
 
 def _classify(settings: EngineSettings, model: Model, target: Target) -> Serving:
@@ -77,6 +90,7 @@ def _raw(settings: EngineSettings, model: Model, target: Target) -> Serving:
 
 SERVING: dict[str, Callable[[EngineSettings, Model, Target], Serving]] = {
     "generate": _generate,
+    CHOOSE: _generate,
     "classify": _classify,
     "embed": _embed,
     "raw": _raw,

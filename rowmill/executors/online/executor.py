@@ -149,7 +149,7 @@ class OnlineExecutor(Executor):
         server, requests = engine.settings.server, engine.settings.requests
         health_check = Request(b"", plan.health_check) if plan.health_check else None
         answered = next(plan.answered.requests()) if plan.answered else None
-        most_output_tokens = mode_class(requests.mode).tokens_per_sample(requests) * requests.sampling.n
+        most_output_tokens = mode_class(requests.kind).tokens_per_sample(requests) * requests.sampling.n
         limiter = ConcurrencyLimiter(settings.concurrency or engine.concurrency)
         rates = RateLimiter(settings, most_output_tokens)
         control = Control(engine, rates, health_check, answered)

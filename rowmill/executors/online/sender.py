@@ -43,7 +43,7 @@ class RetryingSender:
     ) -> None:
         self._max_attempts = max_attempts
         self._engine = engine
-        self._sampling = engine.settings.requests.sampling
+        self._requests = engine.settings.requests
         self._health = health
         self._control = control
         self._refusals = refusals
@@ -100,7 +100,7 @@ class RetryingSender:
             progress = self._progress
             progress.prompt_tokens += reply.prompt_tokens or 0
             progress.completion_tokens += reply.completion_tokens or 0
-            if failure := why_no_answer(request, reply, self._sampling):
+            if failure := why_no_answer(request, reply, self._requests):
                 return RowError(*failure), sent
             answer = Answer.of(reply)
             checkpoints.add(request, answer)

@@ -1,10 +1,12 @@
 """How each mode is spoken to OpenAI-compatible servers, vLLM among them. No codec does any I/O."""
 
 from rowmill.engines.openai.codecs.base import Codec
+from rowmill.engines.openai.codecs.choose import ChooseCodec
 from rowmill.engines.openai.codecs.embed import EmbedCodec
 from rowmill.engines.openai.codecs.generate import GenerateCodec
 from rowmill.engines.openai.codecs.raw import RawCodec
+from rowmill.job.settings import CHOOSE
 
 __all__ = ["CODECS", "Codec"]
 
-CODECS: dict[str, type[Codec]] = {"generate": GenerateCodec, "embed": EmbedCodec, "raw": RawCodec}
+CODECS: dict[str, type[Codec]] = {"generate": GenerateCodec, CHOOSE: ChooseCodec, "embed": EmbedCodec, "raw": RawCodec}

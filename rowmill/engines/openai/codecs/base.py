@@ -1,6 +1,7 @@
-"""What a codec is: a request to a path and a body, a response to a reply or an error."""
+"""What a codec is: a request to a path and a body, a response to a reply or an error. The engine does the sending."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +10,9 @@ from rowmill.job.settings import RequestSettings
 from rowmill.types import Reply, Request
 
 _ROUTES = ("/chat/completions", "/completions", "/embeddings")
+
+Send = Callable[[str, bytes], Awaitable[bytes]]
+"""Posts a body to a path, and gives the body of a 2xx response."""
 
 
 class HttpRequest(NamedTuple):
@@ -37,8 +41,8 @@ class Codec(ABC):
 
     def __init__(self, requests: RequestSettings, target: Target) -> None:
         self._v1 = "" if target.urls else "/v1"
-        self._common_fields: dict[str, Any] = {"model": target.model} if target.model else {}
-        self._common_fields |= target.options.get("extra_body") or {}
+        self.model_field = {"model": target.model} if target.model else {}
+        self._common_fields: dict[str, Any] = self.model_field | (target.options.get("extra_body") or {})
 
     def base_url(self, url: str) -> str:
         """What paths are added to, for a job's `url`. People give a root, a /v1 or a full path."""
@@ -49,6 +53,10 @@ class Codec(ABC):
         elif address.count("/") == 2:
             address += "/v1"
         return f"{address}{mark}{query}"
+
+    async def ask(self, request: Request, send: Send) -> Reply:
+        """One exchange, unless the codec needs more. Raises RowError, RetryLater or EngineDown."""
+        return self.decode(await send(*self.encode(request)))
 
     @abstractmethod
     def encode(self, request: Request) -> HttpRequest: ...

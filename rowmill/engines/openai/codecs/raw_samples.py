@@ -7,7 +7,7 @@ Such a sample gets a placeholder for its text. A form that is not known here has
 from contextlib import suppress
 from typing import Any
 
-from rowmill.engines.openai.codecs.choices import read_choice
+from rowmill.engines.openai.codecs.samples import read_choice
 from rowmill.types import Sample
 
 _OTHER_CONTENT = "(not text)"

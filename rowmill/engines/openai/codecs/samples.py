@@ -1,7 +1,9 @@
 """Reads one of a reply's `choices`, in the forms that servers give it. Whether it is an answer is decided elsewhere."""
 
+from itertools import repeat
 from typing import Any
 
+from rowmill._util import jsontext
 from rowmill.errors import RetryLater
 from rowmill.types import Sample, TokenLogprob, ToolCall
 
@@ -69,15 +71,32 @@ def _tool_calls(calls: Any) -> tuple[ToolCall, ...]:
     found = []
     for call in calls if isinstance(calls, list) else ():
         match call:
-            case {"function": {"name": str(name), "arguments": str(arguments)}}:
-                found.append(ToolCall(call.get("id"), name, arguments))
+            case {"function": {"name": str(name)} as function}:
+                arguments, id = function.get("arguments") or "{}", call.get("id")
+                text = arguments if type(arguments) is str else jsontext.dumps(arguments).decode()
+                found.append(ToolCall(None if id is None else str(id), name, text))
     return tuple(found)
 
 
 def _logprobs(choice: dict[str, Any]) -> tuple[TokenLogprob, ...]:
     match choice.get("logprobs"):
         case {"content": list(entries)} if all(isinstance(entry, dict) for entry in entries):
-            return tuple(TokenLogprob(entry.get("token", ""), entry.get("logprob")) for entry in entries)
+            return tuple(TokenLogprob(*_token(entry), _top(entry.get("top_logprobs"))) for entry in entries)
         case {"tokens": list(tokens), "token_logprobs": list(logprobs)}:
-            return tuple(map(TokenLogprob, tokens, logprobs))
+            tops = choice["logprobs"].get("top_logprobs") or repeat(None)
+            return tuple(map(TokenLogprob, map(str, tokens), map(_number, logprobs), map(_top, tops)))
     return ()
+
+
+def _top(entries: Any) -> tuple[tuple[str, float | None], ...]:
+    if isinstance(entries, dict):
+        return tuple((token, _number(logprob)) for token, logprob in entries.items())
+    return tuple(_token(entry) for entry in entries if isinstance(entry, dict)) if isinstance(entries, list) else ()
+
+
+def _token(entry: dict[str, Any]) -> tuple[str, float | None]:
+    return str(entry.get("token") or ""), _number(entry.get("logprob"))
+
+
+def _number(value: Any) -> float | None:
+    return value if type(value) in (float, int) else None

@@ -1,0 +1,1 @@
+"""How a model's log probabilities become a label. Every engine counts in the same way."""
