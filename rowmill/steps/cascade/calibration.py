@@ -15,10 +15,11 @@ from rowmill.job.settings import CascadeSettings
 
 NO_LABEL = -1
 _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 300, 4800
-_REQUESTS_FOR_EACH_SAMPLED = 25
+_USUAL_SHARE, _LARGEST_SHARE = 0.04, 0.1
 _TRAINING_SAMPLES, _TRAINING_ROWS_A_LABEL = 4, 10
-# With fewer to be expected, the margin for chance takes most of what the target allows.
-_EXPECTED_DISAGREEMENTS = 15
+# Those that the target allows in a sample. With under the least, the margin for chance takes most of them. With under
+# enough, the share spared still depends much on the luck of the draw.
+_LEAST_DISAGREEMENTS, _ENOUGH_DISAGREEMENTS = 15, 30
 _LEAST_SHARE_KEPT = 0.1
 
 
@@ -33,13 +34,22 @@ class SampleSizes(NamedTuple):
 
 
 def sample_sizes(requests: int, choices: int, settings: CascadeSettings, *, trains: bool) -> SampleSizes:
-    """They grow by doubling, so that a growing input keeps most of its samples."""
+    """They grow by doubling, so that a growing input keeps most of its samples.
+
+    A strict target takes larger ones. That costs little, since it sends more rows to the main model anyway.
+    """
+
+    def size_for(disagreements: int) -> int:
+        return math.ceil(round(disagreements / (1 - settings.agreement), 6))
+
     size = _SMALLEST_SAMPLE
-    while size < _LARGEST_SAMPLE and 2 * size * _REQUESTS_FOR_EACH_SAMPLED <= requests:
+    while size < _LARGEST_SAMPLE:
+        share = _LARGEST_SHARE if size < size_for(_ENOUGH_DISAGREEMENTS) else _USUAL_SHARE
+        if 2 * size > share * requests:
+            break
         size *= 2
     training = (max(size // 3, _TRAINING_ROWS_A_LABEL * choices),) * _TRAINING_SAMPLES
-    needed = math.ceil(round(_EXPECTED_DISAGREEMENTS / (1 - settings.agreement), 6))
-    return SampleSizes(training if trains else (), max(size, needed))
+    return SampleSizes(training if trains else (), max(size, size_for(_LEAST_DISAGREEMENTS)))
 
 
 def allowed_disagreements(sample: int, drawn_from: int, rows: int, settings: CascadeSettings) -> int:
