@@ -114,6 +114,8 @@ class Generate(Prompted):
                 raise self._only_reasoning(is_cut_off)
             text = answer
         output: Any = text
+        if self._tool_calls and not calls and self.settings.requests.tool_choice != "auto":
+            raise self._no_call(text, is_cut_off)
         if calls and not text.strip():
             output = None
         elif self._structure:
@@ -124,6 +126,12 @@ class Generate(Prompted):
             "tool_calls": self._tool_calls.read(calls or []) if self._tool_calls else None,
             "logprobs": [_token(*token) for token in logprobs or []],
         }
+
+    def _no_call(self, text: str, is_cut_off: bool) -> RowError:
+        remedy = "Raise sampling.max_tokens" if is_cut_off else "Check that the server reads this model's calls"
+        return RowError(
+            "invalid output", f"tool_choice asks for a call, and there is none. {remedy}. The answer was: {text[:500]}"
+        )
 
     def _only_reasoning(self, is_cut_off: bool) -> RowError:
         if is_cut_off:

@@ -202,7 +202,13 @@ def test_a_schema_that_guidance_refuses_for_a_tokenizer_gets_the_next_backend_an
 def test_guidance_is_used_where_it_can_be_and_not_started_where_it_cannot(managed, vllm):
     managed(output_schema=SCHEMA)
     managed(output_schema=SCHEMA | {"propertyNames": {"pattern": "^[a-z]+$"}})
-    assert backends(vllm) == ["guidance", "xgrammar"]
+    managed(output_schema=SCHEMA, tools=[{"name": "add"}], engine_options={"tool_call_parser": "hermes"})
+    assert backends(vllm) == ["guidance", "xgrammar", "xgrammar"]
+
+
+def test_tools_are_refused_without_a_parser_for_their_calls(managed):
+    with pytest.raises(BadJob, match=r"Set engine_options\.tool_call_parser"):
+        managed(tools=[{"name": "add"}])
 
 
 def test_a_schema_that_no_backend_takes_stops_the_run_before_any_row(managed, vllm, monkeypatch):

@@ -8,7 +8,8 @@ from rowmill.modes import mode_class
 
 
 def mode_of(job, model, schema, scratch=Path()):
-    return mode_class(job.mode)(mode_settings(job), model, schema, scratch)
+    settings = mode_settings(job)
+    return mode_class(settings.requests.kind)(settings, model, schema, scratch)
 
 
 def engine_of(job, model):

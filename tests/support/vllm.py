@@ -1,6 +1,8 @@
 """Real vLLM on the CPU, as `scripts/install-service vllm` sets it up."""
 
+import asyncio
 import os
+from contextlib import asynccontextmanager, suppress
 
 from support.processes import SERVICES
 
@@ -16,3 +18,21 @@ ENV = {
 TEST_ENV = ENV | {"OMP_NUM_THREADS": "1"}
 # On a CPU without bfloat16 instructions, that type is several times slower.
 OPTIONS = {"enforce_eager": True, "max_model_len": 1024, "dtype": "float32"}
+
+
+@asynccontextmanager
+async def url_of(managed):
+    """Offers the managed vLLM on a port, so that one start also serves the openai engine."""
+
+    async def copy(reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(65536):
+                writer.write(data)
+        writer.close()
+
+    async def relay(reader, writer):
+        replies, requests = await asyncio.open_unix_connection(managed._server.client._socket)
+        await asyncio.gather(copy(reader, requests), copy(replies, writer))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"

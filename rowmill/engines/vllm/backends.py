@@ -14,8 +14,10 @@ GUIDANCE = {"backend": "guidance", "disable_any_whitespace": True}
 _OTHERS: list[dict[str, Any]] = [{"backend": "xgrammar", "disable_any_whitespace": True}, {"backend": "auto"}]
 
 
-def backends_for(schema: dict[str, Any]) -> list[dict[str, Any]]:
+def backends_for(schema: dict[str, Any], has_tools: bool) -> list[dict[str, Any]]:
     """Values for `OPTION`, best first. Each that vLLM refuses costs a start, so one that is sure to be is left out."""
+    if has_tools:  # Guidance refuses the grammar that vLLM makes for a call.
+        return _OTHERS
     if find_spec("llguidance"):  # It comes with vLLM, unless that has an environment of its own.
         from llguidance import LLMatcher
 

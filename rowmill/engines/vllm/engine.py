@@ -88,7 +88,8 @@ class VllmEngine(Engine):
     async def __aenter__(self) -> Self:
         serving = await asyncio.to_thread(SERVING[self.settings.requests.kind], self.settings, self.model, self._target)
         schema = None if backends.OPTION in self._options else self.settings.requests.output_schema
-        choices = [] if schema is None else await asyncio.to_thread(backends.backends_for, schema)
+        has_tools = bool(self.settings.requests.tools)
+        choices = [] if schema is None else await asyncio.to_thread(backends.backends_for, schema, has_tools)
         self._codec, self._options = serving.codec, serving.options | reveal(self._options)
         if choices:
             self._options[backends.OPTION] = choices[0]

@@ -57,8 +57,8 @@ def _generate(settings: EngineSettings, model: Model, target: Target) -> Serving
     if settings.requests.tools:
         options["enable_auto_tool_choice"] = True
     # This affects only constrained requests, so it is set without a schema too, and a warm vLLM serves both.
-    # `extra_body` may hold constraints of its own, which are left to vLLM's choice.
-    if settings.requests.output_schema is not None or not target.options.get("extra_body"):
+    # Tools and `extra_body` may bring constraints that it refuses, so they are left to vLLM's choice.
+    if settings.requests.output_schema is not None or not (settings.requests.tools or target.options.get("extra_body")):
         options[backends.OPTION] = backends.GUIDANCE
     return Serving(options, CODECS[settings.requests.kind](settings.requests, target))
 
