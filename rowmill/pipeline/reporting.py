@@ -23,6 +23,7 @@ from rowmill.report.page import REPORT, UNPUBLISHED_REPORT, to_html
 from rowmill.report.report_data import ReportData
 from rowmill.report.steps import step_line
 from rowmill.steps import ModelStep
+from rowmill.steps.cascade import CascadeStep
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,8 @@ def _log(run: Run, event: events.Event) -> None:
         case events.StepFinished(step):
             if step.name:
                 log.info("%s", step_line(asdict(run.recorder.manifest.steps[-1])))
-            for warning in answer_warnings(event):
+            of_cascade = step.outcome.warnings if isinstance(step, CascadeStep) else []
+            for warning in answer_warnings(event) + of_cascade:
                 log.warning("%s", printable(warning))
         case events.Checked(side, verdict) if verdict.passed and verdict.describe():
             log.warning("The %s breaks checks that do not block:\n%s", side, verdict.describe())

@@ -121,6 +121,35 @@ def test_the_repetition_penalty_counts_a_rows_own_tokens(tiny):
     assert texts(answers) == decoded(expected)
 
 
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_the_other_penalties_count_only_the_answers_tokens(tiny, penalty):
+    network, expected = transformers.AutoModelForCausalLM.from_pretrained(tiny), []
+    for prompt in encoded():
+        expected.append(answer := [])
+        for _ in range(12):
+            with torch.no_grad():
+                logits = network(torch.tensor([prompt + answer])).logits[0, -1]
+            for token in set(answer) if penalty == "presence_penalty" else answer:
+                logits[token] += 2
+            answer.append(int(logits.argmax()))
+    assert expected != one_at_a_time(tiny, encoded(), max_new_tokens=12)
+    answers = ask(tiny, BODIES, sampling={"max_tokens": 12, penalty: -2}, engine_options=ONE_BATCH)
+    assert texts(answers) == decoded(expected)
+
+
+def test_log_probabilities_are_the_models_own_whatever_the_sampling(tiny, greedy):
+    with torch.no_grad():
+        logits = transformers.AutoModelForCausalLM.from_pretrained(tiny)(
+            torch.tensor([encoded()[0] + greedy[:3]])
+        ).logits
+    expected = logits[0].log_softmax(1).topk(2).values
+    sampling = {"max_tokens": 4, "logprobs": 2, "temperature": 0.3, "top_k": 1}
+    [sample] = ask(tiny, BODIES, sampling=sampling, engine_options=ONE_BATCH)[0].output
+    assert "".join(token.token for token in sample.logprobs) == sample.text
+    assert [token.logprob for token in sample.logprobs] == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+    assert [token.top[1][1] for token in sample.logprobs] == pytest.approx(expected[:, 1].tolist(), abs=1e-4)
+
+
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tiny):
     sampling = {"max_tokens": 8, "temperature": 1.0, "top_p": 0.9, "n": 3}
     requests = [request(body, seed=1000 * index) for index, body in enumerate([*BODIES, BODIES[0]])]
@@ -131,12 +160,13 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tiny):
     assert (together[0].prompt_tokens, together[0].completion_tokens) == (1, 24)
 
 
-@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.7}])
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.2}])
 def test_samples_follow_the_models_probabilities_among_the_likeliest_tokens(tiny, cut):
     with torch.no_grad():
         logits = transformers.AutoModelForCausalLM.from_pretrained(tiny)(torch.tensor(encoded()[:1])).logits[0, -1]
     chances, tokens = (logits / 0.4).softmax(0).sort(descending=True)
-    kept = cut.get("top_k") or int((chances.cumsum(0) < cut["top_p"]).sum()) + 1
+    counts = {"top_k": 3, "top_p": (chances.cumsum(0) < 0.7).sum() + 1, "min_p": (chances >= 0.2 * chances[0]).sum()}
+    [kept] = (int(counts[name]) for name in cut)
     shares = (chances[:kept] / chances[:kept].sum()).tolist()
     expected = dict(zip(decoded(tokens[:kept, None].tolist()), shares, strict=True))
     sampling = {"max_tokens": 1, "temperature": 0.4, "n": 300} | cut

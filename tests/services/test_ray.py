@@ -20,6 +20,7 @@ from rowmill.errors import EngineDown
 from rowmill.pipeline.events import listening, on_progress
 from support import slotted_vllm
 from support.fake_vllm import is_alive
+from support.labels import TOPICS, Models, items
 from support.models import CHAT
 from support.processes import start_rowmill, wait_for
 from support.ray_cluster import ray_cluster
@@ -344,3 +345,13 @@ def test_functions_run_on_the_nodes_as_steps(run, cluster):
     assert "step node failed: function: raised AssertionError" in rows.pop(3)["again_error"]
     assert {row[name] for row in rows for name in ("node", "again")} <= {"first", "second"}
     assert rowmill.run(job, progress=False, max_failed_fraction=0.05).manifest["rows"]["inferred"] == 0
+
+
+def test_a_cascade_gives_what_it_does_on_one_machine(run, server, cluster):
+    server.fault = Models()
+    job = {"model": "main", "choices": TOPICS, "cascade": {"model": "cheap", "url": server.url}, "chunk_rows": 200}
+    run(items(range(700)), store=run.folder / "here", **job)
+    expected, asked = run.rows, len(server.bodies)
+    manifest = run(cluster={"address": cluster.address, "replicas": 1}, **job)
+    assert (run.rows, len(server.bodies), manifest["cluster"]["replicas"]) == (expected, asked, 1)
+    assert manifest["rows"]["spared"] > 0

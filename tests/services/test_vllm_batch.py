@@ -5,12 +5,14 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rowmill import Job
 from rowmill.types import Model
 from support import vllm
-from support.models import request
+from support.labels import NEWS, QUESTION, SHARING_A_START, TOPICS, plain_probabilities
+from support.models import ask, request, tokenizer_of, user
 from support.parts import engine_of
 from support.rows import read_rows, write_rows
 
@@ -115,3 +117,51 @@ def test_the_counters_that_show_it_alive_are_vllms_own(shared_vllm):
             return await engine._server.tokens_processed(60) - before
 
     assert asyncio.run(counted()) == 2 + 3
+
+
+def choose(bodies, labels):
+    """The replies of the managed engine, and those of the same vLLM behind a URL."""
+
+    def engine(name, **fields):
+        job = Job(input="unused.csv", model=vllm.CHAT_MODEL, choices=labels, **fields)
+        return engine_of(job, Model(name, vllm.CHAT_MODEL))
+
+    async def run():
+        async with engine("vllm") as managed, vllm.url_of(managed) as url, engine("openai", url=url) as server:
+            return [await asyncio.gather(*(one.infer(request(body)) for body in bodies)) for one in (managed, server)]
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("labels", [TOPICS, SHARING_A_START])
+def test_the_probabilities_of_choices_agree_with_plain_transformers(shared_vllm, labels):
+    chats, tokenizer = [user(QUESTION.format(text, ", ".join(labels))) for text in NEWS], tokenizer_of(vllm.CHAT_MODEL)
+    ids = [tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True).input_ids for chat in chats]
+    expected = plain_probabilities(vllm.CHAT_MODEL, ids, labels)
+    for replies in choose([*chats, *({"prompt": prompt} for prompt in ids)], labels):
+        np.testing.assert_allclose([reply.output.probabilities for reply in replies], [*expected] * 2, atol=1e-3)
+
+
+def test_more_labels_than_vllm_lists_at_once_agree_with_the_transformers_engine(shared_vllm):
+    vocabulary = tokenizer_of(vllm.CHAT_MODEL).get_vocab()
+    words = (word for word in sorted(vocabulary) if word.isascii() and word.isalpha() and word.istitle())
+    labels = [
+        word for word in words if len(word) == 6 and {word.lower(), f"Ġ{word}", f"Ġ{word.lower()}"} <= {*vocabulary}
+    ]
+    bodies, labels = [{"prompt": "Name any word:"}], labels[:40]
+    [expected] = ask(vllm.CHAT_MODEL, bodies, choices=labels)
+    for [reply] in choose(bodies, labels):
+        assert len(reply.output.probabilities) == 40
+        np.testing.assert_allclose(reply.output.probabilities, expected.output.probabilities, rtol=1e-2)
+
+
+def test_penalties_and_log_probabilities_agree_with_the_transformers_engine(shared_vllm, run):
+    sampling = {"max_tokens": 8, "logprobs": 2, "presence_penalty": 1.5, "frequency_penalty": 1.5}
+    job = {"url": None, "model": vllm.CHAT_MODEL, "chat": False, "sampling": sampling}
+    rows = []
+    for engine in ("vllm", "transformers"):
+        run([{"text": "ha ha ha ha ha ha"}], engine=engine, **job)
+        rows += run.rows
+    ours, theirs = ([token["logprob"] for token in row["output_logprobs"]] for row in rows)
+    assert rows[0]["output"] == rows[1]["output"] != " ha" * 8
+    assert ours == pytest.approx(theirs, abs=1e-3)

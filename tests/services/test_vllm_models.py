@@ -1,7 +1,6 @@
-"""Classification, embeddings and images on real vLLM, each judged by another implementation or by the picture."""
+"""What needs a start of real vLLM to itself: classification, embeddings, images and tools."""
 
 import asyncio
-from contextlib import asynccontextmanager, suppress
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from support.models import SENTENCES, VISION, request, texts, tokenizer_of
 from support.parts import engine_of
 from support.pictures import COLOUR_QUESTION, picture
 from support.rows import read_rows, write_rows
+from support.vllm import CHAT_MODEL, OPTIONS, url_of
 
 pytestmark = [pytest.mark.services, pytest.mark.usefixtures("real_vllm")]
 
@@ -28,24 +28,6 @@ def engine(name, model, **fields):
 
 async def answers(running, requests):
     return await asyncio.gather(*map(running.infer, requests), return_exceptions=True)
-
-
-@asynccontextmanager
-async def url_of(managed):
-    """Offers the managed vLLM on a port, so that one start also serves the openai engine."""
-
-    async def copy(reader, writer):
-        with suppress(ConnectionError):
-            while data := await reader.read(65536):
-                writer.write(data)
-        writer.close()
-
-    async def relay(reader, writer):
-        replies, requests = await asyncio.open_unix_connection(managed._server.client._socket)
-        await asyncio.gather(copy(reader, requests), copy(replies, writer))
-
-    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
-        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
 
 
 def test_vllm_classifies_as_transformers_pipeline_does(tmp_path, flow):
@@ -110,8 +92,25 @@ def test_smolvlm_names_colours_on_vllm_and_on_a_server(tmp_path):
             engine("vllm", VISION, engine_options=options, **fields) as managed,
             url_of(managed) as url,
             engine("openai", VISION, url=url, **fields) as server,
+            engine("openai", VISION, url=url, choices=["red", "green", "blue", "blue and red"], **fields) as chooser,
         ):
             first = await answers(managed, [asking("red", "PNG"), asking("blue", "JPEG")])
-            return first + await answers(server, [asking("green", "BMP")])
+            written = first + await answers(server, [asking("green", "BMP")])
+            return written, await answers(chooser, [asking("blue", "JPEG")])
 
-    assert [text.strip(" .").lower() for text in texts(asyncio.run(run()))] == ["red", "blue", "green"]
+    written, [chosen] = asyncio.run(run())
+    assert [text.strip(" .").lower() for text in texts(written)] == ["red", "blue", "green"]
+    assert chosen.output.label == "blue"
+    assert 0 < chosen.output.probabilities[3] < 0.1
+
+
+def test_a_tool_call_is_typed_and_its_cached_tokens_are_counted(run):
+    parameters = {"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"]}
+    tool = {"name": "forecast", "strict": True, "parameters": parameters | {"additionalProperties": False}}
+    job = {"url": None, "model": CHAT_MODEL, "engine_options": OPTIONS | {"tool_call_parser": "hermes"}}
+    rows = [{"text": f"{LONG[:800]} The forecast for {days}, please."} for days in ("1 day", "2 days")]
+    run(rows, tools=[tool], tool_choice="forecast", token_details=True, concurrency=1, **job)
+    for row in run.rows:
+        [call] = row["output_tool_calls"]
+        assert (call["name"], call["arguments"]["days"] in (1, 2)) == ("forecast", True)
+    assert sorted(row["output_cached_tokens"] > 0 for row in run.rows) == [False, True]
