@@ -97,7 +97,12 @@ def calibrate(guesses: Guesses, main_labels: NDArray[np.int64], allowed: int, ag
     """A row that the main model failed has NO_LABEL, and any cheap label for it counts as a disagreement."""
     is_wrong = guesses.labels != main_labels
     wrong_doubts = np.sort(guesses.doubts[is_wrong])
-    limit = 0.0 if allowed < 0 else float(wrong_doubts[allowed]) if allowed < len(wrong_doubts) else math.inf
+    if allowed < 0:
+        limit = 0.0
+    elif allowed < len(wrong_doubts):
+        limit = float(wrong_doubts[allowed])
+    else:
+        limit = math.inf
     is_kept = guesses.doubts < limit
     if no_help := _why_no_help(guesses, main_labels, is_kept, agreement):
         return Calibration(0.0, np.zeros_like(is_kept), no_help)

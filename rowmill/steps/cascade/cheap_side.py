@@ -37,16 +37,6 @@ class Vectors:
             matrix[has_one] = values.reshape(-1, matrix.shape[1])
             yield partition.ids, matrix
 
-    def of_rows(self, rows: NDArray[np.int64]) -> Matrix:
-        found: list[tuple[NDArray[np.bool_], Matrix]] = []
-        for ids, matrix in self.by_partition():
-            if (is_here := (rows >= ids.start) & (rows < ids.stop)).any():
-                found.append((is_here, matrix[rows[is_here] - ids.start]))
-        whole = np.empty((len(rows), max(lines.shape[1] for _, lines in found)))
-        for is_here, lines in found:
-            whole[is_here] = lines
-        return whole
-
 
 @dataclass(frozen=True)
 class CheapSide:
@@ -56,7 +46,8 @@ class CheapSide:
     """A language model with the same choices needs none: its vectors are the probabilities."""
 
     def guesses(self, rows: NDArray[np.int64]) -> Guesses:
-        return Guesses.of(self._probabilities(self.vectors.of_rows(rows)))
+        """Computed beside all other rows, since rounding depends on that and the limit may fall on a tie."""
+        return Guesses.of(_lines_of(rows, self.of_all_rows()))
 
     def of_all_rows(self) -> Iterator[tuple[range, Matrix]]:
         """The probabilities, a partition at a time."""
@@ -81,7 +72,7 @@ def train(vectors: Vectors, choices: int, rows: NDArray[np.int64], labels: NDArr
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    matrix = vectors.of_rows(rows)
+    matrix = _lines_of(rows, vectors.by_partition())
     is_usable = _is_answered(matrix) & (labels != NO_LABEL)
     matrix, labels = matrix[is_usable], labels[is_usable]
     if len(set(labels)) < 2:
@@ -98,6 +89,17 @@ def train(vectors: Vectors, choices: int, rows: NDArray[np.int64], labels: NDArr
         return result
 
     return CheapSide(vectors, choices, predict)
+
+
+def _lines_of(rows: NDArray[np.int64], partitions: Iterator[tuple[range, Matrix]]) -> Matrix:
+    found: list[tuple[NDArray[np.bool_], Matrix]] = []
+    for ids, matrix in partitions:
+        if (is_here := (rows >= ids.start) & (rows < ids.stop)).any():
+            found.append((is_here, matrix[rows[is_here] - ids.start]))
+    whole = np.empty((len(rows), max(lines.shape[1] for _, lines in found)))
+    for is_here, lines in found:
+        whole[is_here] = lines
+    return whole
 
 
 def _is_answered(matrix: Matrix) -> NDArray[np.bool_]:

@@ -24,9 +24,10 @@ _UNIFORM_ROWS = "SELECT row, key, lot FROM unsampled ORDER BY lot LIMIT $size"
 _UNIFORM_REQUESTS = """
     SELECT arg_min(row, lot) AS row, key, min(lot) AS lot FROM unsampled GROUP BY key ORDER BY lot LIMIT $size
 """
+# Ties must not go by lot. The calibration sample takes the lowest lots that are left, and would miss the tied rows.
 _MOST_DOUBTED = """
     SELECT arg_min(row, lot) AS row, key, min(lot) AS lot FROM unsampled JOIN read_parquet($doubts) USING (row)
-    WHERE isfinite(doubt) GROUP BY key ORDER BY max(doubt) DESC, lot LIMIT $size
+    WHERE isfinite(doubt) GROUP BY key ORDER BY max(doubt) DESC, key LIMIT $size
 """
 _UNSURE = "SELECT key FROM unsampled JOIN read_parquet($doubts) USING (row) WHERE doubt >= $limit"
 _ANSWERS = 'SELECT row, "at", size FROM read_parquet($samples) LEFT JOIN answers USING (key) ORDER BY lot'
