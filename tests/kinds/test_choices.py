@@ -59,6 +59,20 @@ def test_a_number_that_starts_another_has_what_does_not_go_on(choose):
     assert (row["output"], row["output_probabilities"]) == ("10", pytest.approx([0.2, 0.2, 0.6]))
 
 
+@pytest.mark.parametrize(
+    ("labels", "top", "expected"),
+    [
+        (["yes", "no", "not sure"], {"yes": 0.45, "not": 0.3, "no": 0.25}, [0.45, 0.25, 0.3]),
+        (["yes", "no", "not sure"], {"yes": 0.45, "Not": 0.3, " no": 0.25}, [0.45, 0.25, 0.3]),
+        ([1, 9, 10], {"9": 0.4, "10": 0.35, "1": 0.25}, [0.25, 0.4, 0.35]),
+        (["Important", "Irrelevant", "Spam"], {"Spam": 0.3, "I": 0.3, " ": 0.2, "Important": 0.2}, [0.4, 0, 0.6]),
+    ],
+)
+def test_a_token_that_only_looks_like_a_labels_start_does_not_count_for_it(choose, server, labels, top, expected):
+    assert choose(labels, lambda _: listing(top))["output_probabilities"] == pytest.approx(expected)
+    assert len(server.bodies) == 1
+
+
 def test_a_model_that_starts_by_thinking_is_warned_of_also_from_the_store(choose, server, caplog):
     for asked in (1, 0):
         caplog.clear()

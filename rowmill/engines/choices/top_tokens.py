@@ -44,8 +44,9 @@ class TopTokens:
                 going_on += chance
                 if text == token.token and not self._is_settled(whole[start:], group):
                     followed = chance
-                elif len(group) > 1 or self._is_settled(whole[start:], group):
-                    found[group] += reached * chance
+                elif self._is_settled(whole[start:], group) or self._is_shared_start(whole[start:], group):
+                    rivals = [(before + other)[start:] for other in chances]
+                    found[self._without_longer_labels(whole[start:], group, rivals)] += reached * chance
             if ended is not None:  # As `1` beside `10`: it has all that does not go on to the longer label.
                 found[frozenset([ended])] += reached * max(0.0, 1 - going_on)
             reached *= followed
@@ -67,6 +68,22 @@ class TopTokens:
 
     def _is_settled(self, text: str, group: Group) -> bool:
         return len(group) == 1 and (is_telling(text) or self.label_of(text) is not None)
+
+    def _is_shared_start(self, text: str, group: Group) -> bool:
+        """`The` is one of `The Hague` and `The Gambia`, but `I` is none of `Important` and `Irrelevant`."""
+        word = f"{text.strip()} "
+        is_a_word = any(f"{spelling} ".startswith(word) for spelling, _ in self._spellings)
+        return len(group) > 1 and (is_telling(text) or is_a_word)
+
+    def _without_longer_labels(self, text: str, group: Group, rivals: list[str]) -> Group:
+        """Where `not` is a token, the model does not write `not sure` as `no` and `t`. So `no` is its own label."""
+        label, begun = self.label_of(text), text.strip().lower()
+        if label is None:
+            return group
+        longer = [
+            rival for rival in rivals if rival.strip().lower().startswith(begun) and len(rival.strip()) > len(begun)
+        ]
+        return group.difference(*map(self._group, longer)) | {label}
 
 
 def _shared_bytes(one: str, other: str) -> int:

@@ -1,4 +1,4 @@
-"""How each mode is spoken to OpenAI-compatible servers, vLLM among them. No codec does any I/O."""
+"""How each mode is spoken to OpenAI-compatible servers, vLLM among them. The engine does the sending."""
 
 from rowmill.engines.openai.codecs.base import Codec
 from rowmill.engines.openai.codecs.choose import ChooseCodec
