@@ -112,6 +112,9 @@ class Generate(Prompted):
             reasoning, answer = split_reasoning(text, expects_json=self._structure is not None)
             if answer is None or (reasoning and not answer and not calls):
                 raise self._only_reasoning(is_cut_off)
+            if is_cut_off and answer == text:  # A chat template may have written the opening tag.
+                cause = "no reasoning ended before sampling.max_tokens, so the text may be all reasoning"
+                raise RowError("cut off", f"{cause}. Raise it, or remove reasoning if the model has none")
             text = answer
         output: Any = text
         if self._tool_calls and not calls and self.settings.requests.tool_choice != "auto":

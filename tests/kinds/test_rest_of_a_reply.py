@@ -59,9 +59,12 @@ def test_reasoning_is_stored_anyway_and_its_column_costs_no_request(answer, serv
     assert (answer(message, reasoning=True)["output_reasoning"], server.bodies) == ("two and two", [])
 
 
-def test_thinking_that_is_cut_off_is_no_answer(answer):
-    row = answer({"content": "<think>two and"}, finish_reason="length", reasoning=True)
-    assert (row["output"], row["output_error"][:40]) == (None, "cut off: the model was still reasoning a")
+@pytest.mark.parametrize("text", ["<think>two and", "two and"])
+def test_thinking_that_is_cut_off_is_no_answer(answer, text):
+    row = answer({"content": text}, finish_reason="length", reasoning=True)
+    assert (row["output"], row["output_error"][:8]) == (None, "cut off:")
+    row = answer({"content": f"{text} two</think>It is"}, finish_reason="length", reasoning=True, retry_invalid=True)
+    assert row["output"] == "It is"
 
 
 def test_each_sample_has_its_own_reasoning_beside_a_typed_answer(answer):
