@@ -16,7 +16,8 @@ _OF_THE_RUN = (
     *("input", "input_options", "input_schema", "storage_options", "scratch", "checks", "output_column"),
     *("request_timeout", "max_attempts", "outage_timeout", "flush_every", "chunk_rows", "payload_log"),
 )
-_OF_A_SERVER = ("api_key_env", "api_key_block", "concurrency", "requests_per_minute", "tokens_per_minute")
+_KEYS = ("api_key_env", "api_key_block")
+_LIMITS = ("concurrency", "requests_per_minute", "tokens_per_minute")
 _OF_A_PROMPT = ("prompt", "messages", "input_column", "system", "continue_final_message")
 _OF_IMAGES = ("image_column", "image_access")
 
@@ -34,6 +35,10 @@ class Cascade(Section):
     """The probability that the agreement is met."""
     prompt: str | None = None
     """What the cheap model is sent. Default: the job's prompt; for classify and embed, less its fixed start and end."""
+    chat: bool | None = None
+    """As the job's chat, for the cheap model."""
+    truncate: bool | None = None
+    """For classify and embed: cut a text to the cheap model's length. Default: true, unless there is a cascade.url."""
     engine: Literal["auto", "vllm", "transformers", "openai"] = "auto"
     """auto is a server when there is a cascade.url, else the job's engine if that loads models, else as for a job."""
     engine_options: dict[str, Any] = Field(default_factory=dict)
@@ -43,7 +48,7 @@ class Cascade(Section):
     url: str | list[str] | None = None
     """The server of the cheap model. If it is the job's url, the job's key and limits apply."""
     api_key_env: str | None = None
-    """The name of the environment variable that holds that server's key."""
+    """The name of the environment variable that holds that server's key. Default: OPENAI_API_KEY, if it is set."""
     api_key_block: str | None = None
     """The name of the Prefect Secret block that holds that server's key."""
 
@@ -81,11 +86,11 @@ def cheap_job(job: "Job") -> "Job | None":
     if not cascade.url:
         inherited += ["cluster", *(["engine"] if job.engine in ("vllm", "transformers") else [])]
     elif cascade.url == job.url:
-        inherited += _OF_A_SERVER[2:] if cascade.api_key_env or cascade.api_key_block else _OF_A_SERVER
+        inherited += _LIMITS if cascade.api_key_env or cascade.api_key_block else (*_LIMITS, *_KEYS)
     if cascade.mode == "generate":
         inherited += ["choices", "sampling", *_OF_IMAGES, *(() if cascade.prompt else _OF_A_PROMPT)]
     else:
-        own = {"truncate": True} | ({} if cascade.prompt else _text_of_a_row(job)) | own
+        own = {"truncate": not cascade.url} | ({} if cascade.prompt else _text_of_a_row(job)) | own
     try:
         return type(job).model_validate({field: job._given(field) for field in inherited} | own)
     except ValidationError as error:
@@ -95,7 +100,7 @@ def cheap_job(job: "Job") -> "Job | None":
 def _text_of_a_row(job: "Job") -> dict[str, Any]:
     """Instructions are the same in every row, so they only blur an embedding, or crowd the row's text out of it."""
     prompt = job._given("prompt")
-    if callable(prompt) or not (prompt or job.messages or job.image_column):
+    if callable(prompt) or job.input_column or not (prompt or job.messages or job.image_column):
         return {"prompt": prompt, "input_column": job.input_column}
     templates = [prompt] if prompt else [turn.content for turn in job.messages]
     varying = "\n".join(filter(None, map(_without_fixed_ends, templates)))

@@ -145,7 +145,10 @@ def _inherited(job: "Job", own: dict[str, Any]) -> dict[str, Any]:
         top["sampling"] = {key: one for key, one in top.get("sampling", {}).items() if key not in ONLY_WHEN_SAMPLING}
     if "tools" in own:
         left_out.append("tool_choice")
-    if own.get("choices", top.get("choices") and not any(map(own.get, NOT_WITH_CHOICES))):
+    if isinstance(own.get("cascade"), dict):
+        top["cascade"] = _inherited_cascade(top.get("cascade", {}), own["cascade"])
+    inherits_choices = top.get("choices") and not any(map(own.get, NOT_WITH_CHOICES))
+    if own.get("choices", inherits_choices):
         left_out += NOT_WITH_CHOICES
         top["sampling"] = {key: one for key, one in top.get("sampling", {}).items() if key == "max_tokens"}
     else:
@@ -155,6 +158,17 @@ def _inherited(job: "Job", own: dict[str, Any]) -> dict[str, Any]:
     engine, usual_mode = ("python", "predict") if place == "function" else ("auto", "generate")
     mode = own.get("mode") or top.get("mode") or usual_mode
     return {field: value for field, value in top.items() if job._has_effect(field, mode, engine)}
+
+
+def _inherited_cascade(top: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """By the same rules, for the cheap model."""
+    belongs_to = {
+        "model": _OF_A_MODEL,
+        "url": (*_OF_A_SERVER, "engine", "engine_options"),
+        "engine": ("engine_options",),
+    }
+    changed = [field for field in belongs_to if field in own and own[field] != top.get(field)]
+    return {field: value for field, value in top.items() if not any(field in belongs_to[one] for one in changed)}
 
 
 def _where_it_runs(job: "Job", own: dict[str, Any]) -> Literal["function", "server", "here"]:

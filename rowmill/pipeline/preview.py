@@ -78,12 +78,18 @@ def _table_step(step: TableStep, info: StepInfo) -> StepPreview:
 def _cascade(table: Table, step: CascadeStep, job: Job, show: int) -> tuple[Plan, list[StepPreview]]:
     """Until the cheap model and the sample are answered, any row may go to the main model, and so all are counted."""
     asked: list[Plan] = []
-    plan = run_cascade(stages, lambda part, _: asked.append(part), table, step)
+    cheap: list[StepPreview] = []
+
+    def look(part: Plan, model: ModelStep) -> None:
+        asked.append(part)
+        if model is step.cheap:  # Now, since its plan's files go when its answers are merged.
+            cheap.append(_model_step(model, part, cheap_job(job) or job, min(show, 1)))
+
+    plan = run_cascade(stages, look, table, step)
     if len(asked) == 1:
         main, note = _model_step(step, plan, job, show), f"The cascade is not used, as {step.outcome.unused}."
         return plan, [replace(main, _outcome=f"{ModelStep.describe_plan(step, plan)}\n{note}")]
     of_cheap, *samples, rest = asked
-    cheap = _model_step(step.cheap, of_cheap, cheap_job(job) or job, min(show, 1))
     note = f"Its samples are {count(sum(sample.requests for sample in samples), 'request')}."
     if any(part.missing for part in (of_cheap, *samples)):
         main = _model_step(step, plan, job, show)
@@ -92,7 +98,7 @@ def _cascade(table: Table, step: CascadeStep, job: Job, show: int) -> tuple[Plan
         chunks = tuple(chunk for part in (*samples, rest) for chunk in part.chunks)
         main = _model_step(step, replace(plan, chunks=chunks, canary=None), job, show)
         note += f" {step.describe_part(rest)}"
-    return plan, [cheap, replace(main, _outcome=f"{step.describe_plan(plan)}\n{note}")]
+    return plan, [*cheap, replace(main, _outcome=f"{step.describe_plan(plan)}\n{note}")]
 
 
 def _model_step(step: ModelStep, plan: Plan, job: Job, show: int) -> StepPreview:

@@ -65,7 +65,7 @@ class StepBuilder:
                 with naming(step.name):
                     before = models[max(models)] if models else None
                     models[number] = self._asking_step(step, step.settings, self.scratch / f"step-{number}", before)
-        # A cascade asks its main model twice.
+        # A cascade's main model stands twice, since it must stay loaded between its samples and the rest.
         turns = [[*step.models, step] if isinstance(step, CascadeStep) else [step] for step in models.values()]
         self._share_models([step for some in turns for step in some])
         steps: list[ModelStep | TableStep] = []

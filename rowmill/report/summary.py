@@ -54,7 +54,7 @@ def _cascade(cascade: CascadeShown, *, has_steps: bool) -> list[str]:
         ("Cascade", f"{cascade.column}: {cascade.spared}" if has_steps else cascade.spared),
         ("Bound", cascade.bound),
         ("By label", ", ".join([*labels[:_SHOWN_LABELS], *more])),
-        *(("Warning", warning) for warning in cascade.outcome["warnings"]),
+        *(("Warning", " ".join(warning.split())) for warning in cascade.outcome["warnings"]),
     ]
     return [f"  {name:9}{text}" for name, text in lines if text]
 

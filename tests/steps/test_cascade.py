@@ -7,8 +7,11 @@ import pytest
 
 import rowmill
 from rowmill.errors import RowmillError
+from rowmill.job.cascade import cheap_job
+from rowmill.job.steps import model_jobs
 from support.commands import invoke
 from support.labels import TOPICS, Models, item_of, items
+from support.models import CHAT
 from support.rows import read_rows, write_rows
 from support.server import error, is_control, saying
 
@@ -87,6 +90,15 @@ def test_a_repeated_row_weighs_as_often_as_it_stands_there(cascade):
     assert cascade.agreement() >= 0.95
 
 
+def test_rows_that_the_cheap_model_cannot_tell_apart_are_in_the_sample_too(cascade):
+    models, alike = Models(noise=0), np.arange(3000) < 1200
+    models.scores[~alike] += 20 * (models.scores[~alike] == models.scores[~alike].max(axis=1, keepdims=True))
+    models.seen = np.where(alike[:, None], 0, models.scores)
+    cascade.use(models)
+    assert cascade(items(range(3000)), mode="embed")["spared"] > 1500
+    assert cascade.agreement() >= 0.95
+
+
 @pytest.mark.parametrize("after", [700, ROWS + 150, ROWS + 600])
 def test_a_stopped_run_goes_on_to_the_same_output(cascade, run, server, after):
     cascade(fields={"store": run.folder / "unbroken"}, mode="embed")
@@ -155,7 +167,7 @@ def test_a_rare_label_that_fares_badly_is_named(cascade, caplog):
 def test_rows_that_the_cheap_model_fails_go_to_the_main_one(cascade, server):
     unfit = set(range(0, ROWS, 7))
     server.fault = lambda body: error(413) if "input" in body and item_of(body) in unfit else cascade.models(body)
-    cascade(mode="embed")
+    assert "The cheap model failed 215 rows" in cascade(mode="embed")["warnings"][0]
     assert cascade.sources("main") >= unfit
     assert (cascade.manifest["rows"]["failed"], bool(cascade.sources("cheap"))) == (0, True)
 
@@ -172,6 +184,7 @@ def test_the_main_model_needs_no_probabilities(cascade, run, server):
 
 
 def test_check_and_export_ask_nothing_and_export_has_the_cheap_labels(cascade, run, server):
+    assert rowmill.check(cascade.job_file(model=CHAT)).steps[0].tokens is not None
     job = cascade.job_file()
     assert rowmill.check(job).stored == 0
     assert "1,500 of them not answered yet" in invoke("export", job).output
@@ -199,6 +212,20 @@ def test_the_cheap_models_key_goes_only_to_its_server_and_into_no_file(cascade, 
     assert sent == {("main", "Bearer"), ("cheap", "Basic ")}
     files = [path for path in run.folder.rglob("*") if path.is_file()]
     assert not [path for path in files if b"-of-the-" in path.read_bytes()]
+
+
+def test_a_step_with_another_cheap_server_or_model_inherits_neither_key_nor_revision(run):
+    top = {"model": "a", "url": "http://127.0.0.1:1", "api_key_env": "KEY_A", "revision": "1"}
+    changes = [{"agreement": 0.9}, {"url": "http://127.0.0.1:2"}, {"model": "b"}]
+    steps = [{"name": f"s{at}", "prompt": "{{ text }}", "cascade": change} for at, change in enumerate(changes)]
+    cheap = map(cheap_job, model_jobs(run.job(prompt=None, choices=TOPICS, cascade=top, steps=steps)))
+    assert [(job.api_key_env, job.revision) for job in cheap] == [("KEY_A", "1"), (None, "1"), ("KEY_A", None)]
+
+
+def test_a_caption_beside_an_image_can_be_embedded(run):
+    fields = {"prompt": None, "input_column": "caption", "image_column": "picture", "choices": TOPICS}
+    cheap = cheap_job(run.job(**fields, cascade={"model": "small", "mode": "embed"}))
+    assert (cheap.input_column, cheap.image_column, cheap.truncate) == ("caption", None, True)
 
 
 def test_the_flow_publishes_the_same_and_its_report_has_the_share_the_bound_and_each_label(run_flow, cascade):

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from rowmill._util.humanize import percent
+from rowmill._util.humanize import count, percent
+from rowmill.steps.counts import Counts
 
 _SHOWN_LABELS = 5
 
@@ -40,6 +41,16 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     prompt_tokens: int = 0
     """The cheap model's, that this run paid for."""
+
+    def note_cheap_answers(self, counts: Counts) -> None:
+        self.prompt_tokens = counts.tokens.prompt
+        self.warnings += [f"Of the cheap model: {warning}" for warning in counts.warnings]
+        if counts.errors:
+            commonest = max(counts.errors.values(), key=lambda error: error.rows)
+            self.warnings.append(
+                f"The cheap model failed {count(sum(error.rows for error in counts.errors.values()), 'row')}, "
+                f"which went to the main model. One is {commonest.first}: {commonest.message}"
+            )
 
     def note_labels(self, choices: Sequence[str], main_labels: NDArray[np.int64], disagrees: NDArray[np.bool_]) -> None:
         """The bound is over all rows, so a rare label can lose all of its own within it."""

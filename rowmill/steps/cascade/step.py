@@ -139,7 +139,7 @@ class CascadeStep(ModelStep):
     @cached_property
     def _vectors(self) -> Vectors:
         answered, counts = self.cheap.merge(self._table, self._cheap_plan)
-        self.outcome.prompt_tokens = counts.tokens.prompt
+        self.outcome.note_cheap_answers(counts)
         return Vectors(answered, _VECTORS[self.outcome.mode].format(self.cheap.settings.output_column))
 
     @property
