@@ -19,6 +19,7 @@ _OF_THE_RUN = (
 _KEYS = ("api_key_env", "api_key_block")
 _LIMITS = ("concurrency", "requests_per_minute", "tokens_per_minute")
 _OF_A_PROMPT = ("prompt", "messages", "input_column", "system", "continue_final_message")
+_WHAT_ANSWERS = ("model", "mode", "revision", "url", "engine_options")
 _OF_IMAGES = ("image_column", "image_access")
 
 
@@ -82,6 +83,9 @@ def cheap_job(job: "Job") -> "Job | None":
     if not cascade.model:
         return None
     own = {name: value for name, value in cascade._given_fields().items() if name not in ("agreement", "confidence")}
+    same = all(getattr(cascade, field) == getattr(job, field) for field in _WHAT_ANSWERS)
+    if same and not cascade.prompt:
+        raise ValueError("cascade.model is the job's own model, so it would save nothing. Name a cheaper one.")
     inherited = list(_OF_THE_RUN)
     if not cascade.url:
         inherited += ["cluster", *(["engine"] if job.engine in ("vllm", "transformers") else [])]

@@ -1,6 +1,7 @@
 """`choices`: the labels of which each answer is one."""
 
 from collections.abc import Iterable
+from enum import Enum
 from typing import Any
 
 MOST_CHOICES = 1000
@@ -23,6 +24,8 @@ def as_labels(given: Any) -> list[str]:
 
 
 def _label(value: Any) -> str:
+    if isinstance(value, Enum):
+        return _label(value.value)
     if type(value) in (bool, int):
         return str(value).lower()
     if not isinstance(value, str):

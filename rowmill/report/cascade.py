@@ -10,15 +10,23 @@ from rowmill._util.humanize import count, percent
 class CascadeShown:
     column: str
     outcome: dict[str, Any]
+    is_partial: bool
 
     @property
     def spared(self) -> str:
         outcome = self.outcome
+        tokens = (
+            f" The cheap model read {count(outcome['prompt_tokens'], 'token')}." if outcome["prompt_tokens"] else ""
+        )
         if outcome["unused"]:
-            return f"Every row went to the main model: {outcome['unused']}."
+            result = "No row has a cheap label" if self.is_partial else "Every row went to the main model"
+            unasked = "" if outcome["calibration_rows"] else " The cheap model was not asked."
+            return f"{result}: {outcome['unused']}.{unasked}{tokens}"
         share = outcome["spared"] / outcome["rows"]
         by = outcome["model"] or "the cheap model"
-        return f"{outcome['spared']:,} of {count(outcome['rows'], 'row')} spared ({share:.0%}), labelled by {by}."
+        return (
+            f"{outcome['spared']:,} of {count(outcome['rows'], 'row')} spared ({share:.0%}), labelled by {by}.{tokens}"
+        )
 
     @property
     def bound(self) -> str | None:
@@ -43,4 +51,5 @@ class CascadeShown:
 
 
 def cascades_shown(manifest: dict[str, Any]) -> list[CascadeShown]:
-    return [CascadeShown(column, outcome) for column, outcome in manifest.get("cascades", {}).items()]
+    cascades = manifest.get("cascades", {}).items()
+    return [CascadeShown(column, outcome, manifest["status"] == "partial") for column, outcome in cascades]

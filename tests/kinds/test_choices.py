@@ -1,5 +1,6 @@
 """`choices` on servers that know only OpenAI's fields."""
 
+import enum
 import json
 
 import pyarrow.parquet as pq
@@ -126,6 +127,10 @@ def test_other_labels_or_another_order_are_asked_again(choose, server):
     for labels, asked in [(["yes", "no"], 1), (["yes", "no"], 0), (["no", "yes"], 1), (["no", "yes", "maybe"], 1)]:
         row = choose(labels, lambda _: listing({"yes": 0.75, "no": 0.25}))
         assert (row["output_probabilities"][labels.index("yes")], len(server.bodies)) == (0.75, asked)
+
+
+def test_an_enum_gives_its_values(run):
+    assert run.job(choices=enum.Enum("Mood", {"UP": "happy", "DOWN": "sad"})).choices == ["happy", "sad"]
 
 
 def test_the_flag_takes_labels_between_commas(run, server):

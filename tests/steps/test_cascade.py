@@ -121,7 +121,7 @@ def test_stored_answers_of_the_main_model_win_and_serve_a_job_without_the_cascad
     run(**cascade.fields() | {"cascade": None})
     assert (set(cascade.asked("main")), cascade.agreement()) == (spared, 1)
     assert "output_source" not in run.rows[0]
-    assert cascade()["unused"] == "the store has all of its answers"
+    assert cascade()["unused"] == "the store has all of the main model's answers"
 
 
 def test_a_higher_agreement_asks_only_the_main_model_and_only_for_more_rows(cascade):
@@ -153,6 +153,7 @@ def test_a_sample_is_too_small_for_it_and_asks_only_the_main_model(cascade, serv
     flags = ["--limit", 50, "--no-prefect"]
     summary = " ".join(invoke("run", cascade.job_file(), *flags).stderr.split())
     assert "Every row went to the main model: the data is too small, with 50 distinct requests" in summary
+    assert "The cheap model was not asked." in summary
     assert [body["model"] for body in server.bodies] == ["main"] * 50
 
 
@@ -172,6 +173,22 @@ def test_rows_that_the_cheap_model_fails_go_to_the_main_one(cascade, server):
     assert (cascade.manifest["rows"]["failed"], bool(cascade.sources("cheap"))) == (0, True)
 
 
+def test_rows_of_the_sample_that_the_main_model_fails_are_named_as_a_cause(cascade, server):
+    unfit = range(5, ROWS, 50)
+    server.fault = lambda body: (
+        error(413) if body["model"] == "main" and item_of(body) in unfit else cascade.models(body)
+    )
+    outcome = cascade(fields={"checks": {"max_failed_fraction": 1}})
+    failed = 300 - sum(label["rows"] for label in outcome["labels"])
+    assert f"The main model failed {failed} rows of the calibration sample" in outcome["warnings"][-1]
+
+
+def test_the_jobs_own_model_is_refused_as_the_cheap_one_unless_it_has_its_own_prompt(cascade, run):
+    with pytest.raises((RowmillError, ValueError), match="would save nothing"):
+        run.job(**cascade.fields(model="main"))
+    assert cheap_job(run.job(**cascade.fields(model="main", prompt="{{ text }}"))).prompt == "{{ text }}"
+
+
 def test_the_main_model_needs_no_probabilities(cascade, run, server):
     def reply(body):
         if body["model"] == "cheap":
@@ -187,7 +204,9 @@ def test_check_and_export_ask_nothing_and_export_has_the_cheap_labels(cascade, r
     assert rowmill.check(cascade.job_file(model=CHAT)).steps[0].tokens is not None
     job = cascade.job_file()
     assert rowmill.check(job).stored == 0
-    assert "1,500 of them not answered yet" in invoke("export", job).output
+    exported = invoke("export", job).output
+    assert "1,500 of them not answered yet" in exported
+    assert "No row has a cheap label" in exported
     assert server.bodies == []
     cascade()
     server.stop()

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowmill._util.humanize import count, percent
+from rowmill.steps.cascade.calibration import NO_LABEL
 from rowmill.steps.counts import Counts
 
 _SHOWN_LABELS = 5
@@ -65,6 +66,11 @@ class Outcome:
             self.warnings.append(
                 f"The {percent(self.agreement)} is over all rows, and the cascade keeps far less of the main model's "
                 f"{shown} in the sample. If that matters, raise cascade.agreement, or remove cascade."
+            )
+        if failed := int((main_labels == NO_LABEL).sum()):
+            self.warnings.append(
+                f"The main model failed {count(failed, 'row')} of the calibration sample. Any cheap label for those "
+                "counts as a disagreement, so fewer rows are spared."
             )
         if unseen := [one.label for one in self.labels if not one.rows]:
             self.warnings.append(

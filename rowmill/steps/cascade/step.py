@@ -81,7 +81,7 @@ class CascadeStep(ModelStep):
                 f"where its samples pay from {self._sizes.least_requests:,}"
             )
         elif not plan.missing:
-            self.outcome.unused = "the store has all of its answers"
+            self.outcome.unused = "the store has all of the main model's answers"
         return 0 if self.outcome.unused else len(self._sizes.training) + 1
 
     def sample(self) -> Plan:
