@@ -174,8 +174,8 @@ def test_the_form_with_every_field_pauses_after_a_sample_until_a_person_resumes(
     source, output = write_rows(tmp_path / "in.jsonl", reviews(20)), tmp_path / "in_output.jsonl"
     page.goto(f"{api.ui}/deployments/deployment/{api.deployment('infer-dataset/every-field')}/run")
     page.get_by_role("textbox", name="Input", exact=True).fill(str(source))
-    page.get_by_role("textbox", name="Model (").fill("m")
-    page.get_by_role("textbox", name="Prompt (").fill("{{ text }}")
+    page.get_by_role("textbox", name="Model (").first.fill("m")
+    page.get_by_role("textbox", name="Prompt (").first.fill("{{ text }}")
     for field, kind, value in (("Url", "str", server.url), ("approve_after", "int", "3")):
         box = page.locator("div", has=page.get_by_text(f"{field} (Optional)", exact=True))
         box = box.filter(has=page.get_by_role("tablist")).last
