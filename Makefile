@@ -20,7 +20,7 @@ test: .venv/.dev
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadgroup $(ARGS)
 
 services: .venv/.dev
-	scripts/install-service vllm mlserver seaweedfs ogx oldest-prefect chromium
+	scripts/install-service vllm mlserver seaweedfs ogx postgresql oldest-prefect chromium espeak-ng
 
 test-services: services
 	$(BIN)/pytest -m 'services or slow' --numprocesses 2 --dist loadfile $(ARGS)
@@ -40,5 +40,5 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(UV_INSTALL) --constraint constraints.txt --editable '.[transformers,s3,gcs,ray]' --group dev
+	$(UV_INSTALL) --constraint constraints.txt --editable '.[transformers,s3,gcs,ray,delta,datasets,sql,documents,audio]' --group dev
 	@touch $@ .venv/.demo
