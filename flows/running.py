@@ -56,8 +56,9 @@ def _name(job: Job, options: RunOptions) -> str:
 
     filled = dated(job, options.when)
     output = short(job.output, filled.output) if job.output and filled.output else targets_of(filled).output.name
+    source, output = filled.input_options.table or short(job.input, filled.input), filled.output_options.table or output
     sample = f" (first {options.limit:,})" if options.limit else ""
-    return f"{short(job.input, filled.input)} → {output}{sample}".encode(errors="replace").decode()
+    return f"{source} → {output}{sample}".encode(errors="replace").decode()
 
 
 def _load_secret_blocks(job: Job) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from rowmill import Job
+from rowmill.data.file_kinds import ROW_FOR_EACH_FILE
 from rowmill.data.readers import FORMATS
 from rowmill.data.writers import WRITERS
 from rowmill.engines import ENGINES
@@ -50,8 +51,8 @@ def test_every_path_in_the_architecture_exists():
     [
         (Job, "engine", ["auto", *ENGINES]),
         (Job, "mode", MODES),
-        (InputOptions, "format", FORMATS),
-        (OutputOptions, "format", WRITERS),
+        (InputOptions, "format", [*FORMATS, *ROW_FOR_EACH_FILE, "delta"]),
+        (OutputOptions, "format", [*WRITERS, "delta"]),
     ],
 )
 def test_a_job_offers_what_the_tables_hold(section, field, table):

@@ -30,6 +30,14 @@ LARGE_UPLOAD_BYTES = 100 << 20
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
+def options_for(protocol: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """`storage_options` are one mapping for all, or a mapping for each protocol."""
+    options = dict(storage_options or {})
+    if options and all(name in (*fsspec.available_protocols(), "postgresql") for name in options):
+        return options.get(protocol, {})
+    return options
+
+
 @dataclass(frozen=True)
 class Location:
     """A file or folder. I/O is retried, then raises StorageError; only a missing file raises FileNotFoundError."""
@@ -41,14 +49,12 @@ class Location:
 
     @classmethod
     def of(cls, url: str | Path, storage_options: Mapping[str, Any] | None = None) -> "Location":
-        """`storage_options` go to remote file systems: one mapping for all, or a mapping for each protocol."""
+        """`storage_options` go to remote file systems."""
         url = str(url)
         if "://" not in url:
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
         protocol = url.partition("://")[0]
-        options = dict(storage_options or {})
-        if options and all(name in fsspec.available_protocols() for name in options):
-            options = options.get(protocol, {})
+        options = options_for(protocol, storage_options)
         try:
             # The listing cache hides other processes' writes.
             cache = {} if protocol.startswith("http") else {"use_listings_cache": False}

@@ -2,7 +2,8 @@
 
 from rowmill.data.export import Exported, export, output_format
 from rowmill.data.ingest import ingest
-from rowmill.data.input_files import input_folder, is_single_file, stem, would_read
+from rowmill.data.input_files import stem
+from rowmill.data.input_place import input_folder, single_file, would_read
 from rowmill.data.memory.arrow import to_arrow
 from rowmill.data.memory.base import Original
 from rowmill.data.memory.dicts import to_list
@@ -33,10 +34,10 @@ __all__ = [
     "from_records",
     "ingest",
     "input_folder",
-    "is_single_file",
     "match_column",
     "output_format",
     "remember",
+    "single_file",
     "stem",
     "to_arrow",
     "to_dataset",

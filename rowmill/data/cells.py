@@ -1,5 +1,6 @@
 """A column's cells, between Arrow and Python."""
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,15 @@ def to_arrow(values: list[Any], kind: pa.DataType) -> pa.Array:
     return pa.array(values, kind)
 
 
+def as_texts(values: list[Any]) -> pa.Array:
+    """As JSON spells them, without the quotes around a string or a date."""
+    texts = [value if value is None or type(value) is str else _text(value) for value in values]
+    try:
+        return pa.array(texts, pa.string())
+    except UnicodeEncodeError:
+        return pa.array([text and text.encode(errors="backslashreplace") for text in texts], pa.string())
+
+
 def conform(cells: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
     """The same values under the type that their column has across all partitions."""
     if cells.type == kind:
@@ -62,6 +72,13 @@ def take(cells: pa.ChunkedArray, positions: NDArray[np.int64]) -> pa.ChunkedArra
     except pa.ArrowNotImplementedError:  # As for string views.
         rows = [chunk for position in positions.tolist() for chunk in cells.slice(position, 1).chunks]
         return pa.chunked_array([pa.concat_arrays(rows)] if rows else [], cells.type)
+
+
+def _text(value: Any) -> str:
+    if type(value) is int or isinstance(value, Decimal):
+        return f"{Decimal(value):f}"
+    text = jsontext.dumps(value).decode()
+    return jsontext.loads(text) if text.startswith('"') else text
 
 
 def _one_by_one(cell: pa.ChunkedArray) -> Any:

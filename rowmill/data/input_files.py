@@ -8,12 +8,15 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from urllib.parse import urlsplit
 
 from rowmill._util.files import Location
+from rowmill.data import layouts
+from rowmill.data.file_kinds import DOCUMENTS, ROW_FOR_EACH_FILE, formats_among, suggestion
 from rowmill.data.readers import EXTENSIONS
 from rowmill.errors import InputRefused, did_you_mean
 from rowmill.job.settings import InputSettings
@@ -22,8 +25,20 @@ log = logging.getLogger(__name__)
 
 _COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _OUR_OWN = (".manifest.json", ".report.html")
-_HUGGING_FACE_NOTES = ("dataset_info.json", "state.json", "dataset_dict.json")
+_OURS_IN_A_FOLDER = ("_manifest.json", "_report.html", "_payloads")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
+
+
+@dataclass(frozen=True)
+class InputFiles:
+    files: list[Location]
+    """In natural order, so that part-2 comes before part-10."""
+    root: Location
+    format: str | None
+    """The job's, or `images` or `audio` where the files say so."""
+    extensions: set[str]
+    """Of all that matched, read or not."""
+    is_a_split: bool = False
 
 
 def stem(name: str) -> str:
@@ -40,17 +55,17 @@ def file_name(file: Location) -> str:
     return posixpath.basename(urlsplit(file.path).path) if _is_web(file) else file.name
 
 
-def is_single_file(settings: InputSettings) -> bool:
+def names_one_file(settings: InputSettings) -> bool:
     return _resolve(settings)[1] is None
 
 
-def input_folder(settings: InputSettings) -> Location:
+def files_folder(settings: InputSettings) -> Location:
     """The folder of the input file, the input folder itself, or the fixed part of the glob."""
     root, pattern = _resolve(settings)
     return root.parent if pattern is None else root
 
 
-def would_read(settings: InputSettings, target: Location) -> bool:
+def would_match(settings: InputSettings, target: Location) -> bool:
     """Whether the input would take in this file, which need not exist yet."""
     root, pattern = _resolve(settings)
     if type(root.fs) is not type(target.fs):
@@ -60,23 +75,51 @@ def would_read(settings: InputSettings, target: Location) -> bool:
         return base == path
     if not path.startswith(base.rstrip("/") + "/"):
         return False
+    own = ROW_FOR_EACH_FILE.get(settings.options.format or "")
+    if own and extension(target.name) not in own and not _is_named_by(pattern, target.name):
+        return False
     return _matches(path[len(base) :].lstrip("/").split("/"), pattern)
 
 
-def input_files(settings: InputSettings) -> list[Location]:
-    """In natural order, so that part-2 comes before part-10. Raises InputRefused when there are none."""
+def table_folder(settings: InputSettings) -> Location | None:
+    """The input, if it is a Delta table."""
     root, pattern = _resolve(settings)
+    if pattern == ["**"] and layouts.layout_of(root) == layouts.DELTA:
+        return root
+    if settings.options.format == "delta":
+        raise InputRefused(f"{root}: there is no Delta table here, since there is no _delta_log. Check the path.")
+    return None
+
+
+def input_files(settings: InputSettings) -> InputFiles:
+    """Raises InputRefused when there are none, or when they are parts of a table."""
+    root, pattern = _resolve(settings)
+    format: str | None = settings.options.format
     if pattern is None:
-        return [root]
-    files = [file for file, parts in _walk(root, (), pattern, {_real(root)}) if _matches(list(parts), pattern)]
-    is_empty = not files
-    if not settings.options.format:
-        named = {file for file in files if _is_named_by(pattern, file.name)}
-        files = [*named, *_data_files([file for file in files if file not in named])]
-    if not files and not (settings.allow_empty and is_empty and _kind(root) == "directory"):
+        return InputFiles([root], root.parent, format or _media_format([root]), {extension(file_name(root))})
+    if table := layouts.table_above(root):
+        raise layouts.not_loose_files(*table)
+    walk = _Walk(pattern, settings)
+    seen = list(walk.files(root, (), {_real(root)}))
+    # A camera names its files so, as in _DSC0001.JPG, and Hugo its pages.
+    everything = [file for file, parts in seen if _matches(list(parts), pattern, underscores=True)]
+    data = [file for file, parts in seen if _matches(list(parts), pattern)]
+    named = {file for file in everything if _is_named_by(pattern, file.name)}
+    if format is None:
+        files = [*named.intersection(data), *_data_files([file for file in data if file not in named])]
+        format = _media_format(files or everything, only=bool(files))
+        if format:  # Folders that start with _ were not searched.
+            return input_files(replace(settings, options=settings.options.model_copy(update={"format": format})))
+    if format in ROW_FOR_EACH_FILE:
+        files = _kept(everything, lambda file: file in named or extension(file.name) in ROW_FOR_EACH_FILE[format])
+    elif format:
+        files = data
+    extensions = {extension(file.name) for file in everything}
+    if not files and not (settings.allow_empty and not data and _kind(root) == "directory"):
         shown = "/".join([str(root), *pattern]).removesuffix("/**")
-        raise InputRefused(f"{shown}: there are no files to read. Check the path, or set input_options.format.")
-    return sorted(files, key=_natural)
+        remedy = suggestion(extensions) or " Check the path, or set input_options.format."
+        raise InputRefused(f"{shown}: there are no files to read.{remedy}")
+    return InputFiles(sorted(files, key=_natural), root, format, extensions, walk.chose_a_split)
 
 
 def missing(file: Location) -> InputRefused:
@@ -118,38 +161,64 @@ def _local_kind(location: Location) -> str | None:
     return "directory" if os.path.isdir(location.path) else "file" if os.path.exists(location.path) else None
 
 
-def _walk(
-    folder: Location, parts: tuple[str, ...], pattern: list[str], above: set[str]
-) -> Iterator[tuple[Location, tuple[str, ...]]]:
-    """Each file and its path segments, in the folders that could match. `above` keeps links from forming a loop."""
-    for name, details in folder.list().items():
-        entry, path = folder / name, (*parts, name)
-        if (_local_kind(entry) if entry.is_local else details["type"]) != "directory":
-            yield entry, path
-        elif _matches(list(path), pattern, partly=True) and _real(entry) not in above:
-            yield from _walk(entry, path, pattern, above | {_real(entry)})
+class _Walk:
+    """Goes through the folders that could match. In one that is a table, it takes only the table's own files."""
+
+    def __init__(self, pattern: list[str], settings: InputSettings) -> None:
+        self._pattern, self._split = pattern, settings.options.split
+        self._underscores = settings.options.format in ROW_FOR_EACH_FILE
+        self.chose_a_split = False
+
+    def files(
+        self, folder: Location, parts: tuple[str, ...], above: set[str]
+    ) -> Iterator[tuple[Location, tuple[str, ...]]]:
+        """Each file and its path segments. `above` keeps links from forming a loop."""
+        entries = folder.list()
+        for name in self._own_names(folder, entries, len(parts)):
+            entry, path = folder / name, (*parts, name)
+            if (_local_kind(entry) if entry.is_local else entries[name]["type"]) != "directory":
+                yield entry, path
+            elif self._may_match(path) and _real(entry) not in above:
+                yield from self.files(entry, path, above | {_real(entry)})
+
+    def _may_match(self, path: tuple[str, ...]) -> bool:
+        return _matches(list(path), self._pattern, partly=True, underscores=self._underscores)
+
+    def _own_names(self, folder: Location, names: Collection[str], depth: int) -> Collection[str]:
+        layout = layouts.layout_of(folder, names)
+        is_chosen_by_glob = depth < len(self._pattern) - 1 and "**" not in self._pattern[: depth + 1]
+        if layout == layouts.DATASET:
+            return layouts.dataset_files(folder, names)
+        if layout == layouts.DATASET_DICT and (self._split or not is_chosen_by_glob):
+            self.chose_a_split = True
+            return layouts.split_folder(folder, names, self._split)
+        if layout is None or (is_chosen_by_glob and layout in (layouts.DATASET_DICT, layouts.DATASET_CACHE)):
+            return names
+        raise layouts.not_loose_files(folder, layout)
 
 
-def _matches(parts: list[str], pattern: list[str], *, partly: bool = False) -> bool:
-    """Whether a path matches. With `partly`, whether something under it could."""
+def _matches(parts: list[str], pattern: list[str], *, partly: bool = False, underscores: bool = False) -> bool:
+    """Whether a path matches. With `partly`, whether something under it could. `underscores` hide no name."""
     if not parts:
         return partly or pattern in ([], ["**"])
     if not pattern:
         return False
+    matches = partial(_matches, partly=partly, underscores=underscores)
     name, wanted = parts[0], pattern[0]
+    is_hidden = _is_hidden(name, underscores)
     if wanted == "**":
-        if _matches(parts, pattern[1:], partly=partly):
-            return True
-        return not _is_hidden(name) and _matches(parts[1:], pattern, partly=partly)
+        return matches(parts, pattern[1:]) or (not is_hidden and matches(parts[1:], pattern))
     # As in a shell, a pattern reaches a hidden name only by spelling out its first character.
-    if name.endswith(_OUR_OWN) or (_is_hidden(name) and name[0] != wanted[0]):
+    if name.endswith(_OUR_OWN) or (is_hidden and name[0] != wanted[0]):
         return False
-    return _fits(name, wanted) and _matches(parts[1:], pattern[1:], partly=partly)
+    return _fits(name, wanted) and matches(parts[1:], pattern[1:])
 
 
-def _is_hidden(name: str) -> bool:
+def _is_hidden(name: str, underscores: bool) -> bool:
+    if name.startswith((".", "~$")) or name.endswith(_OUR_OWN) or name in _OURS_IN_A_FOLDER:
+        return True
     # Spark names a partition of a column _x as _x=1.
-    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name) or name.endswith(_OUR_OWN)
+    return name.startswith("_") and "=" not in name and not underscores
 
 
 def _fits(name: str, wanted: str) -> bool:
@@ -168,16 +237,26 @@ def _is_named_by(pattern: list[str], name: str) -> bool:
 
 def _data_files(files: list[Location]) -> list[Location]:
     """Leaves out what lies beside data in a folder: notes, pictures and the like."""
-    kinds = {extension(file.name) for file in files}
-    wanted = (kinds & set(EXTENSIONS)) - {".txt"}
-    if not wanted:
-        wanted = {".txt", ""}
-    notes = _HUGGING_FACE_NOTES if ".arrow" in kinds else ()
-    kept = [file for file in files if extension(file.name) in wanted and file.name not in notes]
-    if kept and (others := sorted({file.name for file in files} - {file.name for file in kept} - set(notes))):
+    wanted = ({extension(file.name) for file in files} & set(EXTENSIONS)) - {".txt"} or {".txt", ""}
+    return _kept(files, lambda file: extension(file.name) in wanted)
+
+
+def _kept(files: list[Location], is_wanted: Callable[[Location], bool]) -> list[Location]:
+    kept = list(filter(is_wanted, files))
+    if kept and (others := sorted({file.name for file in files} - {file.name for file in kept})):
         more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
         log.warning("Not read as data: %s%s. A glob as input chooses the files.", ", ".join(others[:3]), more)
     return kept
+
+
+def _media_format(files: list[Location], *, only: bool = True) -> str | None:
+    """`images` or `audio`, if these files are. Without `only`, others may lie among them, but no documents."""
+    extensions = {extension(file_name(file)) for file in files}
+    found = [format for format in formats_among(extensions) if format != DOCUMENTS]
+    if len(found) != 1 or (only and not extensions <= set(ROW_FOR_EACH_FILE[found[0]])):
+        return None
+    documents = [file for file in files if extension(file_name(file)) in ROW_FOR_EACH_FILE[DOCUMENTS]]
+    return None if any(stem(file.name).lower() != "readme" for file in documents) else found[0]
 
 
 def _split(name: str) -> tuple[str, str]:

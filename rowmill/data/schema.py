@@ -89,7 +89,7 @@ class _Column:
             self.has_wide_integer |= any(abs(extreme or 0) > _EXACT_IN_A_FLOAT for extreme in extremes)
         elif cells.type.num_fields and "int64" in str(cells.type):
             self.has_wide_integer = True
-        self.has_nanoseconds = self.has_nanoseconds or any(map(_has_nanoseconds, cells.chunks))
+        self.has_nanoseconds = self.has_nanoseconds or any(map(has_nanoseconds, cells.chunks))
         try:
             self.type = self._common(self.type, cells.type)
         except _NoCommonType:
@@ -218,7 +218,7 @@ def _is_in_nanoseconds(kind: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(kind) and kind.unit == "ns")
 
 
-def _has_nanoseconds(cells: pa.Array) -> bool:
+def has_nanoseconds(cells: pa.Array) -> bool:
     times = (leaf for leaf in leaf_arrays(cells) if _is_in_nanoseconds(leaf.type))
     return any((leaf.cast(pa.int64()).drop_null().to_numpy() % 1000).any() for leaf in times)
 

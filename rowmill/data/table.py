@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +29,11 @@ INDEX = "partitions.jsonl"  # [rows, bytes, Stored] for each partition.
 ORIGINS = "files.jsonl"  # An Origin for each input file.
 LINES = "lines"  # As int64: each row's line in its file, or its parent's id.
 SCHEMA = "schema.arrow"
+NAMES = "names.jsonl"  # Where each row is a file: their names.
+
+FILE_UNIT = "file"
+# Hugging Face's features, by column. Unlike pandas' metadata, they hold for whichever of the columns are left.
+_FEATURES = b"huggingface"
 
 
 class Stored(IntEnum):
@@ -98,16 +104,19 @@ class Table:
     selected: tuple[str, ...] | None = None
     """Its only columns, if it has been narrowed to some."""
     baseline: Baseline = field(default_factory=Baseline)
+    version: str | int | None = None
+    """Of an input that has versions."""
 
     @property
     def schema(self) -> pa.Schema:
         schema = self._stored_schema()
+        features = {key: value for key, value in (schema.metadata or {}).items() if key == _FEATURES} or None
         for path in self._layers:
             with pa.OSFile(path) as file:
                 for added in pa.ipc.open_file(file).schema:
                     index = schema.get_field_index(added.name)
-                    schema = schema.append(added) if index < 0 else schema.set(index, added).remove_metadata()
-        return schema if self.selected is None else pa.schema([schema.field(name) for name in self.selected])
+                    schema = schema.append(added) if index < 0 else pa.schema(list(schema.set(index, added)), features)
+        return schema if self.selected is None else pa.schema(list(map(schema.field, self.selected)), features)
 
     def _stored_schema(self) -> pa.Schema:
         return pa.ipc.read_schema(pa.py_buffer(Path(self.folder, SCHEMA).read_bytes()))
@@ -184,6 +193,8 @@ class Table:
         if self.parent:
             return self.parent.place(line)
         origin = origin or next(origin for origin in self.origins() if row < origin.start + origin.rows)
+        if origin.unit == FILE_UNIT:
+            return str(next(islice(json_lines(Path(self.folder, NAMES)), row, None)))
         return f"{origin.name} {origin.unit} {line}".lstrip()
 
     def _lines(self, start: int, rows: int) -> Sequence[int]:

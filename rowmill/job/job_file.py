@@ -9,6 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from rowmill._util.secrets import redact
+from rowmill._util.urls import SQLITE, cannot_hold_a_store
 from rowmill.errors import BadJob
 from rowmill.job.job import Job
 from rowmill.job.problems import describe_problems
@@ -35,6 +36,9 @@ def load_job(base: str | Job | None, overrides: Mapping[str, Any]) -> Job:
     # Each replaces the others, so that a flag can change what a file sends.
     if any(map(overrides.get, _WHAT_TO_SEND)):
         values = {name: value for name, value in values.items() if name not in _WHAT_TO_SEND or name in overrides}
+    # A worker's working folder may be a new one for each run.
+    if path and not values.get("store") and cannot_hold_a_store(str(values.get("output") or values.get("input"))):
+        values |= _anchored({"store": ".rowmill"}, _folder_of(path))
     try:
         return Job.model_validate(values)
     except ValidationError as error:
@@ -68,13 +72,22 @@ def _read(path: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         remedy = "To name a dataset, set input instead."
         raise BadJob(f"{file}: a job file holds lines of `field: value`. {remedy}")
-    return _anchored(values, file.parent.path if file.is_local else path.rpartition("/")[0])
+    return _anchored(values, _folder_of(path))
+
+
+def _folder_of(path: str) -> str:
+    from rowmill._util.files import Location
+
+    file = Location.of(path)
+    return file.parent.path if file.is_local else path.rpartition("/")[0]
 
 
 def _anchored(values: dict[str, Any], folder: str) -> dict[str, Any]:
     """Makes the relative paths relative to the job file's folder."""
 
     def anchor(path: Any) -> Any:
+        if isinstance(path, str) and path.startswith(SQLITE):
+            return SQLITE + anchor(path.removeprefix(SQLITE))
         if not isinstance(path, str) or not path or "://" in path or path.startswith(("/", "~")):
             return path
         slash = "/" if path.endswith("/") else ""

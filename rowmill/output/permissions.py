@@ -11,14 +11,26 @@ from rowmill._util.access import allowed_mode, restrict
 from rowmill._util.files import Location
 from rowmill._util.locks import try_leasing
 from rowmill._util.secrets import redact
-from rowmill.errors import StorageError
+from rowmill.data.layouts import DELTA, layout_of
+from rowmill.errors import BadJob, StorageError
 from rowmill.output.targets import Targets
 
 log = logging.getLogger(__name__)
 
 
 def refuse_unwritable(targets: Targets, report: Location) -> None:
-    """Raises StorageError, and leaves nothing behind, not even a folder."""
+    """Raises StorageError or BadJob, and leaves nothing behind, not even a folder."""
+    _refuse_unwritable_files(targets, report)
+    # A sample is a trial of the output too.
+    if table := (targets.variant_of or targets).table:
+        table.refuse_unwritable()
+    layout = layout_of(targets.output) if targets.is_folder else None
+    if layout and not (layout == DELTA and targets.table):
+        remedy = "To replace its rows, set output_options.format to delta." if layout == DELTA else "Name another."
+        raise BadJob(f"output: {targets.output} is {layout}, whose readers would not see these rows. {remedy}")
+
+
+def _refuse_unwritable_files(targets: Targets, report: Location) -> None:
     if not targets.output.is_local:
         try:
             try_leasing(targets.lock)
@@ -45,7 +57,7 @@ def protect_store(targets: Targets, *, is_named: bool) -> None:
         if is_named or any(path.lstat().st_uid != os.geteuid() for path in (folder, *folder.rglob("*"))):
             log.warning(
                 "%s is private, but others can read its answers in %s. Restrict that folder, or set store to another.",
-                targets.output,
+                targets,
                 targets.store,
             )
         else:

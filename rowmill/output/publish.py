@@ -5,12 +5,13 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rowmill._util.files import Location
 from rowmill._util.locks import LockLost, locked
+from rowmill.data import Table
 from rowmill.errors import StorageError
 from rowmill.output.targets import Targets
 
@@ -34,38 +35,48 @@ class WrittenOutput:
     sha256: str
     parts: tuple[Part, ...] | None = None
     """Of a folder."""
+    version: int | None = None
+    """Of a Delta table."""
 
 
 def publish_files(
-    files: Sequence[str], targets: Targets, describe: Callable[[WrittenOutput], dict[str, Any]], report: Location
+    rows: Table,
+    files: Sequence[str],
+    targets: Targets,
+    describe: Callable[[WrittenOutput], dict[str, Any]],
+    report: Location,
 ) -> dict[str, Any]:
     """Writes the output and the manifest that `describe` gives, and returns that. The old `report` is removed."""
     paths = [Path(file) for file in files]
     written = _measure(paths, targets)
 
-    def replace(confirm_lock: Callable[[], None]) -> dict[str, Any]:
+    def put_in_place(confirm_lock: Callable[[], None]) -> dict[str, Any]:
         manifest_file = targets.manifest.as_private_as(targets.manifest)
 
         def retire() -> None:
             # A run that is killed from here on leaves these missing, and not describing other data.
             confirm_lock()
             report.discard()
-            if not targets.is_folder:
+            if written.parts is None:
                 manifest_file.discard()
 
-        if written.parts is None:
+        version = None
+        if targets.table:
+            retire()
+            version = targets.table.replace(rows)
+        elif written.parts is None:
             targets.protected(targets.output).write(paths[0], retire)
         else:
             _add_parts(written.parts, paths, targets, confirm_lock)
             retire()
-        manifest = describe(written)
+        manifest = describe(replace(written, version=version))
         manifest_file.write(json.dumps(manifest, indent=1).encode() + b"\n", confirm_lock)
-        if written.parts is not None:
-            _remove_parts(targets.part_names() - {part.name for part in written.parts}, targets, confirm_lock)
+        if targets.is_folder:
+            _remove_parts(targets.part_names() - {part.name for part in written.parts or ()}, targets, confirm_lock)
         confirm_lock()
         return manifest
 
-    return _with_lock(targets, replace)
+    return _with_lock(targets, put_in_place)
 
 
 def write_report(page: bytes, place: Location, targets: Targets, manifest: dict[str, Any]) -> bool:
@@ -111,22 +122,22 @@ def _with_lock(targets: Targets, work: Callable[[Callable[[], None]], T]) -> T:
     """A run that lost its lock may have written among another's files, so it does all of its work again."""
 
     def attempt() -> T:
-        with locked(targets.lock, f"Waiting for another run to finish publishing {targets.output}.") as confirm_lock:
+        with locked(targets.lock, f"Waiting for another run to finish publishing {targets}.") as confirm_lock:
             return work(confirm_lock)
 
     for _ in range(_ATTEMPTS - 1):
         try:
             return attempt()
         except LockLost:
-            log.warning("This run stalled, and another began to publish %s. Trying again.", targets.output)
+            log.warning("This run stalled, and another began to publish %s. Trying again.", targets)
     return attempt()
 
 
 def _measure(files: list[Path], targets: Targets) -> WrittenOutput:
     digests = [_digest(file) for file in files]
     size = sum(file.stat().st_size for file in files)
-    if not targets.is_folder:
-        return WrittenOutput(targets.output.url, targets.format, size, digests[0])
+    if targets.table or not targets.is_folder:
+        return WrittenOutput(targets.url, targets.format, size, digests[0])
     # A part's name holds its digest, so it never overwrites one that the current manifest still lists.
     parts = [
         Part(f"{file.stem}-{digest[:8]}{file.suffix}", digest) for file, digest in zip(files, digests, strict=True)

@@ -6,7 +6,13 @@ import re
 from dataclasses import dataclass, field
 
 from rowmill._util.files import Location
-from rowmill.data import is_single_file, output_format, stem, would_read
+from rowmill._util.urls import cannot_hold_a_store, is_hub_repository
+from rowmill.data import output_format, single_file, stem, would_read
+from rowmill.data.connectors import addressed_table
+from rowmill.data.connectors.base import TableOutput
+from rowmill.data.connectors.database import database_at
+from rowmill.data.connectors.delta import DeltaLake
+from rowmill.data.connectors.sql import SqlTable
 from rowmill.data.writers import WRITERS
 from rowmill.errors import BadJob
 from rowmill.job.settings import InputSettings, OutputSettings
@@ -16,7 +22,15 @@ _PART = re.compile(rf"part-\d{{5,}}-[0-9a-f]{{8}}\.({'|'.join(WRITERS)})")
 
 
 def has_default_output(source: InputSettings) -> bool:
-    return not source.in_memory and is_single_file(source)
+    return not source.in_memory and single_file(source) is not None
+
+
+def _default_output(source: InputSettings) -> Location:
+    file = None if source.in_memory else single_file(source)
+    if file is None:
+        raise BadJob("output: only a single input file has a default output. Name a file or a folder.")
+    folder = Location.of(".") if is_hub_repository(source.path) else file.parent
+    return folder / f"{stem(file.name)}_output.jsonl"
 
 
 @dataclass(frozen=True)
@@ -26,22 +40,45 @@ class Targets:
     is_folder: bool
     store: Location
     variant_of: "Targets | None" = field(default=None, compare=False, repr=False)
+    table: TableOutput | None = field(default=None, compare=False, repr=False)
+    """A Delta table, whose folder `output` is, or a database's, for which `output` only stands in."""
 
     @classmethod
     def of(cls, settings: OutputSettings, source: InputSettings) -> "Targets":
-        if settings.path:
-            output = Location.of(settings.path, settings.storage_options)
-        elif has_default_output(source):
-            file = Location.of(source.path, source.storage_options)
-            output = file.parent / f"{stem(file.name)}_output.jsonl"
-        else:
-            raise BadJob("output: only a single input file has a default output. Name a file or a folder.")
-        format = None if (settings.path or "").endswith("/") else output_format(output.name)
-        store = Location.of(settings.store, settings.storage_options) if settings.store else output.parent / STORE
-        return cls(output, format or settings.options.format, is_folder=format is None, store=store)
+        path, options = settings.path or "", settings.options
+        store = Location.of(settings.store, settings.storage_options) if settings.store else None
+        if store is None and cannot_hold_a_store(path):
+            store = Location.of(STORE)
+        if database := database_at(path, options.table, settings.storage_options, field="output"):
+            if not options.table:
+                raise BadJob(f"output: {database.url} is a database. Set output_options.table to the table to replace.")
+            output = database.stand_in(store)
+            return cls(
+                output, "sql", is_folder=False, store=store or Location.of(output.parent.path) / STORE, table=database
+            )
+        output = Location.of(path, settings.storage_options) if path else _default_output(source)
+        format = None if path.endswith("/") else output_format(output.name)
+        store = store or output.parent / STORE
+        if options.format == "delta":
+            if format:
+                raise BadJob(f"output: a Delta table is a folder, and {output} is named as a file. End it with /.")
+            table = DeltaLake(output, path, settings.storage_options)
+            return cls(output, "delta", is_folder=True, store=store, table=table)
+        return cls(output, format or options.format, is_folder=format is None, store=store)
+
+    @property
+    def url(self) -> str:
+        return self.table.url if self.table else self.output.url
+
+    def __str__(self) -> str:
+        """For messages."""
+        return self.url if "://" in self.url else str(Location.of(self.url))
 
     def variant(self, word: str) -> "Targets":
-        """The targets of `<stem>.<word>.<ext>`, as for a sample."""
+        """The targets of `<stem>.<word>.<ext>`, as for a sample. Those of a table are a Parquet file's."""
+        if self.table:
+            file = self.output.parent / f"{self._stem}.{word}.parquet"
+            return Targets(file, "parquet", is_folder=False, store=self.store, variant_of=self)
         name = f"{self._stem}.{word}{self.output.name.removeprefix(self._stem)}"
         return Targets(self.output.parent / name, self.format, self.is_folder, self.store, variant_of=self)
 
@@ -93,10 +130,13 @@ class Targets:
 
     @property
     def _stem(self) -> str:
-        return self.output.name if self.is_folder else posixpath.splitext(self.output.name)[0]
+        return self.output.name if self.is_folder or self.table else posixpath.splitext(self.output.name)[0]
 
     def refuse_overlap(self, source: InputSettings, *, logs_payloads: bool) -> None:
         """The next run would otherwise read this one's output as input."""
+        database = None if source.in_memory else addressed_table(source)
+        if isinstance(database, SqlTable) and isinstance(self.table, SqlTable) and database.reads(self.table):
+            raise BadJob(f"output: {self} would be replaced, and the input reads it. Name another table.")
         files = [targets.example_file for targets in (self, self.variant("sample"), self.variant("rejected"))]
         files.append(self.store / "answers" / "model" / "0.parquet")
         if logs_payloads:

@@ -35,6 +35,8 @@ class InputRead:
     path: str
     files: int
     sha256: str
+    version: str | int | None = None
+    """A Delta table's, or a Hub dataset's commit."""
 
 
 @dataclass(frozen=True)

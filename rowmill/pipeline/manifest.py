@@ -159,8 +159,9 @@ class Manifest:
         neutralised = sections.pop("neutralised_cells")
         if output := sections["output"]:
             output["neutralised_cells"] = neutralised
-            if output["parts"] is None:
-                del output["parts"]
+        for section, name in (("input", "version"), ("output", "version"), ("output", "parts")):
+            if sections.get(section) and sections[section][name] is None:
+                del sections[section][name]
         return json.loads(json.dumps(sections))
 
 

@@ -90,7 +90,7 @@ def _end(recorder: Recorder, targets: Targets | None, old_reports: list[Location
     try:
         manifest = recorder.manifest.ended(_status(error)).to_dict()
         seen = (recorder.survey, recorder.timelines, recorder.spreads, recorder.warnings)
-        report = ReportData(manifest, targets.output.url, _explain(error), *seen)
+        report = ReportData(manifest, targets.url, _explain(error), *seen)
         place = targets.beside(UNPUBLISHED_REPORT if error else REPORT).as_private_as(*old_reports)
         events.emit(events.RunEnded(report, _write_report(report, place, targets, seconds_to_wait(error))))
     except Exception as failure:
@@ -108,7 +108,7 @@ def _write_report(report: ReportData, place: Location, targets: Targets, seconds
             if not (report.status in ("published", "rejected") and report.manifest["output"]):
                 place.write(to_html(report))
             elif not write_report(to_html(report), place, described, report.manifest):
-                log.warning("Another run has replaced %s since this one wrote it.", described.output)
+                log.warning("Another run has replaced %s since this one wrote it.", described)
                 return
             written.set()
             if published:

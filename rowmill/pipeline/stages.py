@@ -74,7 +74,7 @@ def ingest(
     folder = scratch / "input"
     if where is None:
         table = data.ingest(source, folder, limit=limit, columns=columns)
-        emit(events.InputRead(source.name, table.files, table.digest))
+        emit(events.InputRead(source.name, table.files, table.digest, table.version))
         return table
     # A file is read again, and further, until it gives enough. A stream could not be.
     rows = None if limit is None or source.in_memory else max(limit, _FIRST_ROWS_FOR_WHERE)
@@ -84,7 +84,7 @@ def ingest(
         if rows is None or limit is None or read.rows < rows or table.rows >= limit:
             break
         rows *= 10
-    emit(events.InputRead(source.name, table.files, table.digest))
+    emit(events.InputRead(source.name, table.files, table.digest, read.version))
     rows_in = read.rows
     if limit is not None and table.rows > limit:
         table = data.first_rows(table, limit, folder)
@@ -187,7 +187,7 @@ def check_output(output: Output, checks: CheckSettings, destination: Destination
         "Its answers are stored: fix the job or its checks and run again, without fresh, and they are not paid twice."
     )
     if targets := destination.targets:
-        cause = f"{targets.output} was not published, because it breaks its checks."
+        cause = f"{targets} was not published, because it breaks its checks."
         remedy = f"{_keep_rejected(output, targets, recorder)} {remedy}"
     else:
         cause = "The output breaks its checks."
@@ -230,4 +230,4 @@ def write_output(
         emit(events.OutputWritten(written, output.neutralised_cells, time.monotonic() - began))
         return recorder.manifest.ended(status).to_dict()
 
-    return publish_files(output.files, targets, describe, report)
+    return publish_files(output.records, output.files, targets, describe, report)

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from rowmill._util.files import Location
+from rowmill._util.urls import is_hub_repository
 from rowmill.errors import BadJob, StorageError
 from rowmill.store.model_cache import ModelCache
 from rowmill.types import Model
@@ -24,6 +25,11 @@ class Store:
     """A read-only store accepts notes and forgets them, so that a dry run can take the same path as a real one."""
 
     def __init__(self, root: Location, *, read_only: bool = False) -> None:
+        if is_hub_repository(root.url):
+            raise BadJob(
+                f"store: {root} is a repository on the Hugging Face Hub, where each checkpoint would be a commit. "
+                "Set store to a folder or a bucket. To keep answers that are there, copy them with `hf download`."
+            )
         self.root = root
         self.read_only = read_only
 

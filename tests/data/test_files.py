@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rowmill._util.files import Location
-from rowmill.data import JSON, input_folder, is_single_file, match_column, stem, would_read
+from rowmill.data import JSON, input_folder, match_column, single_file, stem, would_read
 from rowmill.job.job import Job
 from rowmill.job.split import input_settings
 
@@ -142,7 +142,7 @@ def test_it_is_known_whether_an_output_would_be_read_back(data, source, target, 
     job = input_settings(Job(input=str(data.folder / source), model="m"))
     assert would_read(job, Location.of(data.folder / target)) == read
     assert input_folder(job).path == str(data.folder / "in")
-    assert is_single_file(job) == (source == "in/a.csv")
+    assert bool(single_file(job)) == (source == "in/a.csv")
 
 
 def test_a_glob_that_matches_folders_reads_what_they_hold(data):

@@ -395,7 +395,7 @@ def test_bad_data_is_refused(mill, value, message):
 
 
 def test_an_option_for_files_is_refused(mill):
-    with pytest.raises(BadJob, match="header_line: it says how to read a file, but the input is <list>"):
+    with pytest.raises(BadJob, match="header_line: it has no effect, since the input is <list>"):
         mill.table(ROWS, options=InputOptions(header_line=0))
 
 

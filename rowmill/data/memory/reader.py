@@ -6,13 +6,10 @@ import pyarrow as pa
 
 from rowmill.data.memory.base import Reading
 from rowmill.data.memory.kinds import kind_of
+from rowmill.data.options import refuse_other_options
 from rowmill.data.readers.base import RowGroup
-from rowmill.errors import BadJob, InputRefused
-from rowmill.job.formats import InputOptions
+from rowmill.errors import InputRefused
 from rowmill.job.settings import InputSettings
-
-# These say how input_schema reads text, wherever the text came from.
-_OPTIONS_FOR_ANY_INPUT = {"decimal_mark", "date_order"}
 
 
 def read_in_memory(
@@ -20,7 +17,7 @@ def read_in_memory(
 ) -> Iterator[RowGroup]:
     """Rows are numbered from 0, as Python numbers them."""
     kind = kind_of(value)
-    _refuse_file_options(settings.options, settings.name)
+    refuse_other_options(settings, (), settings.name)
     rows = 0
     for whole in kind.read(value, Reading(settings.name, limit, columns, settings.any_column_may_be_used)):
         if isinstance(whole.rows, pa.Table) and not whole.rows.num_columns:
@@ -28,8 +25,3 @@ def read_in_memory(
         for piece in whole.batches(None if limit is None else limit - rows):
             yield piece
             rows += len(piece)
-
-
-def _refuse_file_options(options: InputOptions, name: str) -> None:
-    if given := sorted(options.model_dump(exclude_defaults=True).keys() - _OPTIONS_FOR_ANY_INPUT):
-        raise BadJob(f"input_options.{given[0]}: it says how to read a file, but the input is {name}. Leave it out.")

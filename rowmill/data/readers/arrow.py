@@ -1,7 +1,6 @@
 """Arrow IPC files and streams, which Feather and Hugging Face's save_to_disk also write."""
 
 from collections.abc import Generator, Iterable, Iterator
-from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -25,16 +24,9 @@ def read(source: Source) -> Generator[RowGroup, None, None]:
 
 def row_groups(batches: Iterable[pa.RecordBatch], source: Source) -> Iterator[RowGroup]:
     source.unit = "row"
-    # A partitioned dataset keeps some of its columns only in the names of its folders, as in lang=en.
-    pairs = (folder.split("=", 1) for folder in source.folders if "=" in folder)
-    partitions = {unquote(name): unquote(value) for name, value in pairs}
     row = 1
     for table in gathered(_validated(batches)):
         refuse_repeated(table.column_names, source.name)
-        for name, value in partitions.items():
-            if name not in table.column_names:
-                cell = pa.scalar(None if value == "__HIVE_DEFAULT_PARTITION__" else value, pa.string())
-                table = table.append_column(name, pa.repeat(cell, len(table)))
         yield RowGroup(table, range(row, row + len(table)))
         row += len(table)
 

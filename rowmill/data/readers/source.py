@@ -40,7 +40,6 @@ class Source(ExitStack):
     def __init__(
         self,
         location: Location,
-        root: Location,
         settings: InputSettings,
         wanted: Sequence[str],
         scratch: Path,
@@ -49,8 +48,6 @@ class Source(ExitStack):
     ) -> None:
         super().__init__()
         self.location = location
-        self.folders = location.path.removeprefix(root.path).split("/")[1:-1]
-        """The folders between the input's own and this file."""
         self.options = settings.options
         self.declared = settings.schema
         self.wanted = wanted

@@ -1,14 +1,12 @@
 """CSV and TSV, as RFC 4180 has them, in UTF-8."""
 
 from collections.abc import Iterable
-from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowmill._util import jsontext
+from rowmill.data.cells import as_texts
 from rowmill.data.partition import Partition
 from rowmill.job.formats import OutputOptions
 
@@ -48,18 +46,7 @@ def _texts(partition: Partition, name: str) -> pa.Array:
     cells = partition.cells.get(name)
     if cells is not None and (cells.type in (pa.string(), pa.large_string()) or pa.types.is_integer(cells.type)):
         return cells.cast(pa.string()).combine_chunks()
-    texts = [value if value is None or type(value) is str else _text(value) for value in partition.values(name)]
-    try:
-        return pa.array(texts, pa.string())
-    except UnicodeEncodeError:
-        return pa.array([text and text.encode(errors="backslashreplace") for text in texts], pa.string())
-
-
-def _text(value: Any) -> str:
-    if type(value) is int or isinstance(value, Decimal):
-        return f"{Decimal(value):f}"
-    text = jsontext.dumps(value).decode()
-    return jsontext.loads(text) if text.startswith('"') else text
+    return as_texts(partition.values(name))
 
 
 def _neutralised(cells: pa.Array) -> tuple[pa.Array, int]:

@@ -1,0 +1,64 @@
+"""The columns that a file's path gives its rows: Hive partitions, as in `lang=en/`, and the source column."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from rowmill._util import jsontext
+from rowmill._util.files import Location
+from rowmill.data.input_files import file_name
+from rowmill.data.names import match_column
+from rowmill.data.readers.base import JsonRows, RowGroup
+from rowmill.errors import InputRefused
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def relative_name(file: Location, root: Location) -> str:
+    """Reasons and columns are published, so they name a file the same way wherever the job is run from."""
+    folders = file.path.removeprefix(root.path).split("/")[1:-1]
+    return "/".join([*folders, file_name(file)]).encode(errors="backslashreplace").decode()
+
+
+def partition_values(name: str) -> dict[str, str | None]:
+    pairs = (folder.split("=", 1) for folder in name.split("/")[:-1] if "=" in folder)
+    return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs if key}
+
+
+def path_columns(name: str, source_column: str | None) -> dict[str, str | None]:
+    return partition_values(name) | ({source_column: name} if source_column else {})
+
+
+def refuse_hidden_source(row_group: RowGroup, source_column: str | None, name: str) -> None:
+    rows = row_group.rows
+    if source_column:
+        keys = rows.column_names if isinstance(rows, pa.Table) else {key for one in rows.records for key in one}
+        if taken := match_column(source_column, [*keys, *partition_values(name)]):
+            raise InputRefused(f"{name} has a column {taken} already. Set input_options.source_column to another name.")
+
+
+def with_columns(row_group: RowGroup, values: Mapping[str, str | None]) -> RowGroup:
+    """A row's own value wins over its folder's."""
+    rows = row_group.rows
+    if not values:
+        return row_group
+    if isinstance(rows, JsonRows):
+        return replace(row_group, rows=_with_members(rows, values))
+    for name, value in values.items():
+        if name not in rows.column_names:
+            rows = rows.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(row_group)))
+    return replace(row_group, rows=rows)
+
+
+def _with_members(rows: JsonRows, values: Mapping[str, str | None]) -> JsonRows:
+    """After each record's own, which stay as they were written."""
+    members = {name: jsontext.dumps({name: value})[1:-1] for name, value in values.items()}
+    texts, records = [], []
+    for text, record in zip(rows.texts, rows.records, strict=True):
+        lacking = [name for name in values if name not in record]
+        own = [text[1:-1]] if record else []
+        texts.append(b"{%b}" % b",".join([*own, *map(members.__getitem__, lacking)]))
+        records.append(record | {name: values[name] for name in lacking})
+    return JsonRows(texts, records, rows.surrogates)
