@@ -5,7 +5,7 @@ export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 UV_INSTALL := $(BIN)/uv pip install --quiet --python .venv $(addprefix --find-links ,$(PIP_FIND_LINKS))
 
-.PHONY: demo ui install test services test-services lint
+.PHONY: demo ui install test test-gpu services test-services lint
 
 demo: .venv/.demo
 	$(BIN)/rowmill run examples/reviews/job.yaml
@@ -18,6 +18,10 @@ install: .venv/.dev
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadgroup $(ARGS)
+
+# Installs nothing, since .venv's torch may be for the CPU: PYTHON must have Rowmill, pytest and a torch for CUDA.
+test-gpu:
+	ROWMILL_TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(PYTHON) -P -m pytest tests/gpu $(ARGS)
 
 services: .venv/.dev
 	scripts/install-service vllm mlserver seaweedfs ogx postgresql oldest-prefect chromium espeak-ng

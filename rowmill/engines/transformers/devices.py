@@ -32,8 +32,9 @@ def pick_device(name: str) -> torch.device:
 def free_memory(device: torch.device) -> int:
     """Bytes that a batch could take."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+        return max(0, min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device))
     if device.type == "mps":
         return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
