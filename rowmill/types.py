@@ -72,7 +72,12 @@ class TokenPrompt(NamedTuple):
     tokens: list[int]
 
 
-Prompt = ChatPrompt | TextPrompt | TokenPrompt
+class PairPrompt(NamedTuple):
+    query: str
+    text: str
+
+
+Prompt = ChatPrompt | TextPrompt | TokenPrompt | PairPrompt
 
 
 class Request(NamedTuple):
@@ -81,12 +86,14 @@ class Request(NamedTuple):
     `body` is compact JSON, and is what the key is made from. Its shape depends on the mode:
 
     - generate: `{"messages": [...]}`, or `{"prompt": text or token ids}`
-    - classify and embed: `{"text": text}`
+    - classify and embed: `{"text": text}`, or `{"messages": [...]}` with an image as the only part
+    - rerank: `{"query": text, "text": text}`
+    - transcribe: `{"audio": digest, "bytes": size}`; for one segment of it, within an engine, a WAV file
     - predict: the Open Inference Protocol's request for this one row
     - predict on the python engine: the row's values, by column
     - raw: the user's body
 
-    Engines take the first two through `prompt`.
+    Engines take the first three through `prompt`.
     """
 
     key: bytes
@@ -94,7 +101,7 @@ class Request(NamedTuple):
     route: str | None = None
     """The path to post to, when the row names one. Part of the key."""
     attachments: bytes | None = None
-    """Where to load the images that `body` names by digest. Not part of the key."""
+    """Where to load the images or the audio that `body` names by digest. Not part of the key."""
     seed: int | None = None
     """This request's own seed, when it is sampled. Raw bodies are sent without it."""
     round: int = 0
@@ -105,6 +112,8 @@ class Request(NamedTuple):
         fields = jsontext.loads(self.body)
         if "messages" in fields:
             return ChatPrompt(fields["messages"])
+        if "query" in fields:
+            return PairPrompt(**fields)
         content = fields["text"] if "text" in fields else fields["prompt"]
         return TextPrompt(content) if isinstance(content, str) else TokenPrompt(content)
 
@@ -156,6 +165,24 @@ class Embedding(NamedTuple):
     """Little-endian float32."""
 
 
+class Score(NamedTuple):
+    value: float
+
+    @property
+    def json(self) -> bytes:
+        """As the store keeps it."""
+        return jsontext.dumps(self.value)
+
+
+class Transcript(NamedTuple):
+    text: str
+
+    @property
+    def json(self) -> bytes:
+        """As the store keeps it."""
+        return jsontext.dumps(self.text)
+
+
 class JsonOutput(NamedTuple):
     """A raw request's reply as the server wrote it, or one row's tensors by name."""
 
@@ -168,7 +195,7 @@ class JsonOutput(NamedTuple):
 class Reply(NamedTuple):
     """What an engine gives for a request."""
 
-    output: list[Sample] | Choice | Classification | Embedding | JsonOutput
+    output: list[Sample] | Choice | Classification | Embedding | Score | Transcript | JsonOutput
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None

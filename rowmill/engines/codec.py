@@ -9,7 +9,7 @@ from rowmill.engines.statuses import WRONG_SHAPE, HttpResponse, bad_reply, class
 from rowmill.job.settings import RequestSettings
 from rowmill.types import Reply, Request
 
-_ROUTES = ("/chat/completions", "/completions", "/embeddings", "/messages")
+_ROUTES = ("/chat/completions", "/completions", "/embeddings", "/messages", "/rerank", "/audio/transcriptions")
 
 Send = Callable[[str, bytes], Awaitable[bytes]]
 """Posts a body to a path, and gives the body of a 2xx response."""

@@ -12,6 +12,7 @@ from rowmill.engines.base import Engine
 from rowmill.engines.batch_api import BATCH_OPTIONS, BatchApi, batch_limits
 from rowmill.engines.codec import Codec, Target
 from rowmill.engines.http import HttpClient, api_key, headers_of
+from rowmill.engines.recordings import Recordings
 from rowmill.errors import BadJob, did_you_mean
 from rowmill.job.settings import EngineSettings, ImageSettings
 from rowmill.media.images import inline_images
@@ -42,6 +43,8 @@ class HostedEngine(Engine):
             lambda option: self.on_adapted(option),
         )
         self.concurrency = 256 * len(settings.server.urls)
+        # One at a time, so that `concurrency` stays the most requests that a server gets.
+        self._recordings = Recordings(settings.images, segments_at_once=1)
 
     @classmethod
     def rows_name_the_model(cls, settings: EngineSettings) -> bool:
@@ -78,6 +81,11 @@ class HostedEngine(Engine):
         await self._client.__aexit__()
 
     async def infer(self, request: Request) -> Reply:
+        if self.settings.requests.has_audio:
+            return await self._recordings.transcribe(request, self._ask)
+        return await self._ask(request)
+
+    async def _ask(self, request: Request) -> Reply:
         if request.attachments:
             request = await load_images(request, self.settings.images)
         return await self.adapter.ask(request, self._client.send)

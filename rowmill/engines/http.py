@@ -16,6 +16,7 @@ from yarl import URL
 
 from rowmill._util import secrets
 from rowmill._util.process import file_limit, many_open_files, spare_sockets
+from rowmill.engines.multipart import Multipart
 from rowmill.engines.pacing import Pacer
 from rowmill.engines.statuses import HttpResponse, classify_status
 from rowmill.engines.unix_socket import QueueingConnector
@@ -229,11 +230,15 @@ class HttpClient:
 
     async def _exchange(self, server: _Server, path: str, body: bytes | None) -> bytes:
         method, url, pacer = "GET" if body is None else "POST", server.url(path), server.pacer
+        headers = server.headers
+        if isinstance(body, Multipart):
+            headers = headers.copy()
+            headers["Content-Type"] = body.content_type
         if body is None or pacer is None or pacer.is_idle:
-            return self._body_of(await self._request(server, method, url, data=body, headers=server.headers))
+            return self._body_of(await self._request(server, method, url, data=body, headers=headers))
         admitted, response = await pacer.admit(body), None
         try:
-            response = await self._request(server, method, url, data=body, headers=server.headers)
+            response = await self._request(server, method, url, data=body, headers=headers)
         finally:
             pacer.ended(admitted, response)
         return self._body_of(response)

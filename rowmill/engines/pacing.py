@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from rowmill.engines.multipart import Multipart
 from rowmill.engines.statuses import HttpResponse
 from rowmill.types import BYTES_PER_TOKEN
 
@@ -89,8 +90,7 @@ class Pacer:
         return self._successes >= _SUCCESSES_WITHOUT_LIMITS and not self._limits
 
     async def admit(self, body: bytes) -> Admitted:
-        size = len(_IMAGE.sub(_IMAGE_BYTES, body) if b"base64" in body else body)
-        use = Use(1, size / BYTES_PER_TOKEN, self._most_output_tokens)
+        use = Use(1, _as_text_bytes(body) / BYTES_PER_TOKEN, self._most_output_tokens)
         async with self._turn:
             if not (self._ended.requests or self._has_waited) and self._sent.requests >= _FIRST_REQUESTS:
                 await self._next_reply(_FIRST_SECONDS)
@@ -145,6 +145,13 @@ class Pacer:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._reply.wait()
+
+
+def _as_text_bytes(body: bytes) -> int:
+    """An image or a segment of audio takes far fewer tokens than text of its size."""
+    if isinstance(body, Multipart):
+        return len(_IMAGE_BYTES)
+    return len(_IMAGE.sub(_IMAGE_BYTES, body) if b"base64" in body else body)
 
 
 def _seconds(reset: str) -> float:

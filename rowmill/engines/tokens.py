@@ -15,7 +15,7 @@ from rowmill.engines.model_files import hub_token, is_gguf, model_file, model_js
 from rowmill.errors import BadJob
 from rowmill.job.settings import EngineSettings
 from rowmill.job.tools import as_openai_tools
-from rowmill.types import ChatPrompt, Model, Prompt, TextPrompt, TokenPrompt
+from rowmill.types import ChatPrompt, Model, PairPrompt, Prompt, TextPrompt, TokenPrompt
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +79,15 @@ class TokenCounter:
         for prompt, encoding in zip(prompts, encodings, strict=True):
             if isinstance(prompt, TokenPrompt):
                 counts.append(len(prompt.tokens))
+            elif isinstance(prompt, PairPrompt):
+                counts.append(len(encoding) + self._tokenizer.num_special_tokens_to_add(True))
             else:  # A chat template writes its own special tokens.
                 counts.append(len(encoding) + (special if isinstance(prompt, TextPrompt) else 0))
         return counts
 
-    def _text(self, prompt: Prompt) -> str:
+    def _text(self, prompt: Prompt) -> str | tuple[str, str]:
+        if isinstance(prompt, PairPrompt):
+            return prompt.query, prompt.text
         if isinstance(prompt, ChatPrompt):
             return self._chat(prompt.messages)
         return prompt.text if isinstance(prompt, TextPrompt) else ""

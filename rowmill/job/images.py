@@ -5,10 +5,10 @@ from rowmill.job.section import Section
 
 
 class ImageAccess(Section):
-    """Where a dataset may send Rowmill for its images. By default: only the input's own folder."""
+    """Where a dataset may send Rowmill for images and audio. By default: only the input's own folder."""
 
     folders: list[str] = Field(default_factory=list)
-    """More folders or URL prefixes that images may be read from."""
+    """More folders or URL prefixes that images and audio may be read from."""
     web: bool = False
     """Fetch http and https addresses."""
 

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -26,7 +27,7 @@ from rowmill.job.pydantic_schema import json_schema_of
 from rowmill.job.python_objects import PythonObject, label_of, python_objects
 from rowmill.job.sampling import Sampling
 from rowmill.job.section import Section
-from rowmill.job.steps import NOT_WITH_CHOICES, ONLY_IN_A_STEP, model_jobs, steps_of
+from rowmill.job.steps import NOT_WITH_CHOICES, OF_TEXT, ONLY_IN_A_STEP, model_jobs, never_in_a_batch, steps_of
 from rowmill.job.table_steps import Expression
 from rowmill.job.tensors import Tensors
 from rowmill.job.tools import as_functions, refuse_unknown_tool
@@ -34,10 +35,11 @@ from rowmill.job.written_out import as_mappings
 
 MAY_HOLD_CREDENTIALS = ("input", "output", "store", "url", "headers", "storage_options", "engine_options")
 _ANTHROPIC = "https://api.anthropic.com/v1"
-_TEXT_MODES = ("generate", "classify", "embed")
+_TEXT_MODES = ("generate", "classify", "embed", "rerank")
 _ONLY_IN_MODES = {
     "prompt": _TEXT_MODES,
     "input_column": _TEXT_MODES,
+    "query": ("rerank",),
     "system": ("generate",),
     "messages": ("generate",),
     "chat": ("generate",),
@@ -50,8 +52,10 @@ _ONLY_IN_MODES = {
     "tools": ("generate",),
     "tool_choice": ("generate",),
     "token_details": ("generate",),
-    "image_column": ("generate",),
-    "truncate": ("classify", "embed"),
+    "image_column": ("generate", "classify", "embed"),
+    "audio_column": ("transcribe",),
+    "language": ("transcribe",),
+    "truncate": ("classify", "embed", "rerank"),
     "tensors": ("predict",),
     "ignore_fields": ("raw",),
     "body_column": ("raw",),
@@ -63,13 +67,15 @@ class Job(Section):
     """Run a model over every row of a dataset."""
 
     input: str = Field(min_length=1)
-    """A file, folder or glob; local or any fsspec URL."""
+    """A file, folder or glob, local or any fsspec URL; a Delta table; a Hugging Face dataset; or a database's URL."""
     output: str | None = None
-    """A .parquet, .jsonl, .csv or .tsv file, or a folder. Default for one input file: <stem>_output.jsonl."""
+    """A .parquet, .jsonl, .csv or .tsv file, a folder, or a database's URL. Default for one file: <stem>_output.jsonl."""  # noqa: E501
     model: str | None = None
     """A Hugging Face name, a local folder, or the name that a server knows. On engine python: module:function."""
     prompt: str | None = None
     """A Jinja template over the row's columns, such as: Review: {{ text }}"""
+    query: str | None = None
+    """For rerank: a template for the question that the prompt's text is scored against."""
     system: str | None = None
     """A system prompt, the same for every row."""
     messages: list[Message] = Field(default_factory=list)
@@ -78,7 +84,7 @@ class Job(Section):
     """Instead of a prompt: a column of text, messages or token ids. Default: input."""
     output_column: str = Field(default="output", min_length=1)
     """The answer's column. The other added columns are named after it."""
-    mode: Literal["generate", "classify", "embed", "predict", "raw"] = "generate"
+    mode: Literal["generate", "classify", "embed", "rerank", "transcribe", "predict", "raw"] = "generate"
     """What to ask of the model."""
     sampling: Sampling = Field(default_factory=Sampling)
     """How text is generated."""
@@ -132,11 +138,15 @@ class Job(Section):
     """Add columns of each row's cached prompt tokens and reasoning tokens."""
 
     image_column: str | None = None
-    """A column of images, one or several a row: paths, URLs, data URLs or bytes."""
+    """A column of images: paths, URLs, data URLs or bytes. Mode generate takes several a row."""
+    audio_column: str | None = None
+    """For transcribe: a column of recordings, as paths, URLs, data URLs or bytes."""
+    language: str | None = None
+    """For transcribe: the code of the spoken language, such as en or de. Default: the model detects it."""
     image_access: ImageAccess = Field(default_factory=ImageAccess)
-    """Where images may be read from."""
+    """Where images and audio may be read from."""
     truncate: bool = False
-    """For classify and embed: cut text that is too long, instead of failing its row."""
+    """For classify, embed and rerank: cut text that is too long, instead of failing its row."""
     tensors: Tensors = Field(default_factory=Tensors)
     """For predict: how columns become the model's inputs, and which outputs to keep."""
     ignore_fields: list[str] = Field(default_factory=list)
@@ -227,6 +237,8 @@ class Job(Section):
         given = {k: v for k, v in values.items() if k not in cls.model_fields or not _is_left_empty(v)}
         if given.get("payload_log") is False:
             given["payload_log"] = "off"
+        if given.get("language") is False:
+            given["language"] = "no"
         if type(given.get("revision")) is int or hasattr(given.get("revision"), "isoformat"):
             given["revision"] = str(given["revision"])
         if given.get("engine") == "python":
@@ -265,6 +277,7 @@ class Job(Section):
                 raise ValueError(f"{name} has no effect in mode {self.mode}. Remove it, or use mode {modes[0]}.")
         if len(given := list(filter(self._is_set, ("prompt", "messages", "input_column")))) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both say what to send. Keep one.")
+        self._refuse_unfit_inputs()
         if self.system and any(message.role == "system" for message in self.messages):
             raise ValueError("system and messages both have a system prompt. Keep one.")
         if self.messages and not any(message.role == "user" for message in self.messages):
@@ -288,7 +301,19 @@ class Job(Section):
             raise ValueError("there is no model. Set model to a Hugging Face name or a folder, or url to a server.")
         cheap_job(self)
 
+    def _refuse_unfit_inputs(self) -> None:
+        if self.mode == "rerank" and not self.query:
+            raise ValueError("mode rerank scores a text against a query. Set query to a template, as {{ question }}.")
+        if self.mode == "transcribe" and not self.audio_column:
+            raise ValueError("mode transcribe needs recordings. Set audio_column to their column.")
+        if self.language and not re.fullmatch("[a-z]{2,3}", self.language):
+            raise ValueError(f"language takes a code in lower case, not {self.language}. Write it as en, de or ja.")
+        if self.image_column and self.mode != "generate" and (name := next(filter(self._is_set, OF_TEXT), None)):
+            raise ValueError(f"{name} is for text, and with image_column mode {self.mode} takes only images. Keep one.")
+
     def _refuse_what_a_batch_lacks(self) -> None:
+        if what := never_in_a_batch(self.mode, self.image_column):
+            raise ValueError(f"batch: providers' Batch APIs do not take {what}. Remove batch.")
         if len(self.urls) != 1 or self.mode == "predict":
             raise ValueError("batch is for one provider, on engine openai or anthropic. Set one url, or remove batch.")
         if self.cluster.address:

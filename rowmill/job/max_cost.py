@@ -28,7 +28,7 @@ def refuse_unknown_costs(job: "Job") -> None:
 def _problem(model: "Job", prefix: str) -> str | None:
     from rowmill.job.split import engine_settings  # That module imports the job, which imports this one.
 
-    if model.mode in ("raw", "predict"):
+    if model.mode in ("raw", "predict", "transcribe"):
         return f"cannot tell what a request may cost in mode {model.mode}. Remove it."
     needed = ("input_price", "output_price") if model.mode == "generate" else ("input_price",)
     if lacking := [prefix + name for name in needed if getattr(model, name) is None]:

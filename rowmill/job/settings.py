@@ -55,7 +55,7 @@ class CheckSettings:
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """Where the images that rows name may be read from."""
+    """Where the images and the audio that rows name may be read from."""
 
     access: ImageAccess = field(default_factory=ImageAccess)
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -70,6 +70,7 @@ class RequestSettings:
     output_schema: dict[str, Any] | None = None
     truncate: bool = False
     has_images: bool = False
+    language: str | None = None
     continue_final_message: bool = False
     """Applies only to the requests whose last message is the assistant's."""
     choices: tuple[str, ...] = ()
@@ -82,6 +83,10 @@ class RequestSettings:
     def kind(self) -> str:
         """The mode, or `choose` where mode generate has choices. Modes, codecs and runners are looked up by this."""
         return CHOOSE if self.choices else self.mode
+
+    @property
+    def has_audio(self) -> bool:
+        return self.mode == "transcribe"
 
     def describe_limit(self) -> str:
         limit = self.sampling.max_tokens
@@ -101,10 +106,12 @@ class ModeSettings:
     """As the job spells it."""
     output_column: str = "output"
     prompt: str | PromptFunction | None = None
+    query: str | None = None
     messages: tuple[Message, ...] = ()
     input_column: str | None = None
     system: str | None = None
     image_column: str | None = None
+    audio_column: str | None = None
     images: ImageSettings = field(default_factory=ImageSettings)
     tensors: Tensors = field(default_factory=Tensors)
     body_column: str | None = None

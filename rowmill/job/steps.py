@@ -13,17 +13,27 @@ from rowmill.job.table_steps import TABLE_STEPS, Collect, Explode, Split, TableS
 if TYPE_CHECKING:
     from rowmill.job.job import Job
 
-ONLY_IN_A_STEP = ("prompt", "messages", "input_column", "output_column")
+ONLY_IN_A_STEP = ("prompt", "query", "messages", "input_column", "output_column")
 INHERITED = (
     *("model", "mode", "system", "sampling", "output_schema", "chat", "continue_final_message"),
     *("choices", "cascade", "reasoning", "tools", "tool_choice", "token_details"),
     *("engine", "engine_options", "revision", "url", "api_key_env", "api_key_block", "headers", "batch"),
-    *("image_column", "image_access", "truncate", "tensors", "ignore_fields", "body_column"),
+    *(
+        "image_column",
+        "audio_column",
+        "language",
+        "image_access",
+        "truncate",
+        "tensors",
+        "ignore_fields",
+        "body_column",
+    ),
     *("concurrency", "request_timeout", "max_attempts", "outage_timeout", "requests_per_minute", "tokens_per_minute"),
     *("flush_every", "chunk_rows", "cluster", "input_price", "output_price", "payload_log"),
 )
 NOT_WITH_CHOICES = ("output_schema", "reasoning", "tools", "tool_choice")
-_MODEL_STEP_FIELDS = ("name", "when", "prompt", "messages", "input_column", *INHERITED)
+OF_TEXT = ("prompt", "input_column", "truncate")
+_MODEL_STEP_FIELDS = ("name", "when", "prompt", "query", "messages", "input_column", *INHERITED)
 # What a step's own job takes from the whole one as it is.
 _SHARED = ("input", "input_options", "input_schema", "storage_options", "scratch", "checks")
 _OF_A_MODEL = ("revision", "chat", "input_price", "output_price")
@@ -56,6 +66,13 @@ def steps_of(job: "Job") -> list[WrittenStep]:
 
 def model_jobs(job: "Job") -> Iterator["Job"]:
     return (step.settings for step in steps_of(job) if not isinstance(step.settings, TableStepFields))
+
+
+def never_in_a_batch(mode: str, image_column: str | None) -> str | None:
+    """What a job asks for, in words, if no provider takes that in a batch."""
+    if mode in ("rerank", "transcribe"):
+        return f"mode {mode}"
+    return f"image_column in mode {mode}" if image_column and mode in ("classify", "embed") else None
 
 
 def _kinds(fields: dict[str, Any]) -> list[str]:
@@ -166,7 +183,12 @@ def _inherited(job: "Job", own: dict[str, Any]) -> dict[str, Any]:
     top = {field: value for field, value in top.items() if field not in left_out}
     engine, usual_mode = ("python", "predict") if place == "function" else ("auto", "generate")
     mode = own.get("mode") or top.get("mode") or usual_mode
-    if mode == "predict":
+    if mode in ("classify", "embed"):  # They take text or an image, and the step's own choice counts first.
+        if own.get("prompt") or own.get("input_column"):
+            top.pop("image_column", None)
+        if own.get("image_column", top.get("image_column")):
+            top.pop("truncate", None)
+    if mode == "predict" or never_in_a_batch(mode, own.get("image_column", top.get("image_column"))):
         top.pop("batch", None)
     return {field: value for field, value in top.items() if job._has_effect(field, mode, engine)}
 

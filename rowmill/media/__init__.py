@@ -1,1 +1,1 @@
-"""The images that rows name: where they may come from, their digests and their pixels."""
+"""The images and recordings that rows name: where they may come from, their digests, pixels and samples."""

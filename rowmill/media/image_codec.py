@@ -1,15 +1,13 @@
 """An image's bytes, as pixels and as a data URL."""
 
 import base64
-import binascii
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
-from urllib.parse import unquote_to_bytes
 
 from rowmill.errors import RowError
-from rowmill.media.image_sources import shown
+from rowmill.media.medium import shown
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -18,21 +16,6 @@ if TYPE_CHECKING:
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _SERVERS_TAKE = ("PNG", "JPEG", "WEBP")
 _MAX_PIXELS = 80_000_000
-
-
-def is_data_url(text: str) -> bool:
-    return text[:5].lower() == "data:"
-
-
-def from_data_url(url: str) -> bytes:
-    header, _, data = url.partition(",")
-    try:
-        content = unquote_to_bytes(data)
-        if header.lower().endswith(";base64"):
-            return base64.b64decode(content + b"==", altchars=b"-_")
-    except (binascii.Error, UnicodeError) as error:
-        raise RowError("broken image", f"the data URL cannot be decoded: {error}") from None
-    return content
 
 
 def to_data_url(content: bytes, name: str) -> str:

@@ -1,4 +1,4 @@
-"""Where a dataset may send Rowmill for an image, and reading one from there."""
+"""Where a dataset may send Rowmill for an image or a recording, by `image_access`, and reading one from there."""
 
 import os
 import posixpath
@@ -13,20 +13,21 @@ from urllib.parse import quote, unquote, urlsplit
 
 from rowmill._util import secrets
 from rowmill._util.files import Location
-from rowmill.errors import RowError, StorageError
+from rowmill.errors import StorageError
 from rowmill.job.images import ImageAccess
+from rowmill.media.medium import Medium, shown
 
-MAX_BYTES = 64 * 2**20
 WEB_TIMEOUT = 30
 WEB_PAUSES: tuple[float, ...] = (0.5, 2)
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _ALIASES = {"s3a": "s3", "gcs": "gs"}
 
 
-class ImageSources:
+class Sources:
     """The input's folder, and whatever the job's `image_access` adds."""
 
-    def __init__(self, access: ImageAccess, input_folder: str) -> None:
+    def __init__(self, access: ImageAccess, input_folder: str, medium: Medium) -> None:
+        self.medium = medium
         self._access = access
         self._base = input_folder
         # An input on the web does not open the web to its rows.
@@ -36,18 +37,18 @@ class ImageSources:
     def locate(self, reference: str) -> str:
         """The absolute path or URL that a cell means. Touches no remote system. Raises RowError if it is forbidden."""
         if "\0" in reference:
-            raise RowError("missing image", f"{shown(reference)!r} is not a path.")
+            raise self.medium.error("missing", f"{shown(reference)!r} is not a path.")
         relative = not _SCHEME.match(reference) and not os.path.isabs(reference)
         place = f"{self._base.rstrip('/')}/{reference}" if relative else reference
         if is_web(place):
             if self._access.web or self._is_inside(place):
                 return place
-            raise RowError(
-                "forbidden image", f"{shown(place)} is on the web. To fetch it, set image_access.web to true."
+            raise self.medium.error(
+                "forbidden", f"{shown(place)} is on the web. To fetch it, set image_access.web to true."
             )
         if not self._is_inside(place):
-            raise RowError(
-                "forbidden image",
+            raise self.medium.error(
+                "forbidden",
                 f"{shown(reference)} is outside the input's folder. "
                 "To read it, add its folder to image_access.folders.",
             )
@@ -60,7 +61,7 @@ class ImageSources:
         for pause in (*WEB_PAUSES, None):
             try:
                 with opener.open(request, timeout=WEB_TIMEOUT) as reply:
-                    return _read_reply(reply, url)
+                    return _read_reply(reply, url, self.medium)
             except urllib.error.HTTPError as error:
                 error.close()
                 cause, passing = f"HTTP {error.code}", error.code == 429 or error.code >= 500
@@ -69,7 +70,7 @@ class ImageSources:
             if pause is None or not passing:
                 break
             time.sleep(pause)
-        raise RowError("missing image", f"{shown(url)}: {secrets.redact(cause)}")
+        raise self.medium.error("missing", f"{shown(url)}: {secrets.redact(cause)}")
 
     def _is_inside(self, place: str) -> bool:
         # fsspec reads `a::b` as one file system on top of another.
@@ -83,12 +84,14 @@ class ImageSources:
 
 
 class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
-    def __init__(self, sources: ImageSources) -> None:
+    def __init__(self, sources: Sources) -> None:
         self._sources = sources
 
     def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
         if not is_web(newurl):
-            raise RowError("forbidden image", f"{shown(req.full_url)} redirects to {shown(newurl)}, off the web.")
+            raise self._sources.medium.error(
+                "forbidden", f"{shown(req.full_url)} redirects to {shown(newurl)}, off the web."
+            )
         return super().redirect_request(req, fp, code, msg, headers, self._sources.locate(newurl))
 
 
@@ -96,45 +99,34 @@ def is_web(place: str) -> bool:
     return place[:8].lower().startswith(("http://", "https://"))
 
 
-def shown(place: str) -> str:
-    text = secrets.redact(place[:2000]).encode(errors="replace").decode()
-    return text if len(text) <= 200 else f"{text[:200]}..."
-
-
-def read_file(place: str, storage_options: dict[str, Any]) -> bytes:
+def read_file(place: str, storage_options: dict[str, Any], medium: Medium) -> bytes:
     """Raises RowError when this file cannot be read, and StorageError when its file system is down."""
     try:
         if not _SCHEME.match(place):
             # Opening a pipe or a device could block for ever.
             if not stat.S_ISREG(os.stat(place).st_mode):
-                raise RowError("missing image", f"{shown(place)} is not a file.")
+                raise medium.error("missing", f"{shown(place)} is not a file.")
             with open(place, "rb") as file:
-                return within_limit(file.read(MAX_BYTES + 1), place)
-        return within_limit(Location.of(place, storage_options).read(), place)
+                return medium.within_limit(file.read(medium.max_bytes + 1), place)
+        return medium.within_limit(Location.of(place, storage_options).read(), place)
     except FileNotFoundError:
-        raise RowError("missing image", f"{shown(place)} does not exist.") from None
+        raise medium.error("missing", f"{shown(place)} does not exist.") from None
     except OSError as error:
-        raise RowError("missing image", f"{shown(place)}: {error.strerror or error}.") from None
+        raise medium.error("missing", f"{shown(place)}: {error.strerror or error}.") from None
     except StorageError as error:
         if isinstance(error.__cause__, PermissionError | IsADirectoryError):
-            raise RowError("missing image", f"{shown(place)}: {secrets.redact(str(error.__cause__))}") from None
+            raise medium.error("missing", f"{shown(place)}: {secrets.redact(str(error.__cause__))}") from None
         raise
 
 
-def within_limit(content: bytes, name: str) -> bytes:
-    if len(content) > MAX_BYTES:
-        raise RowError("broken image", f"{shown(name)} is over {MAX_BYTES // 2**20} MB. Scale it down.")
-    return content
-
-
-def _read_reply(reply: Any, url: str) -> bytes:
+def _read_reply(reply: Any, url: str, medium: Medium) -> bytes:
     deadline = time.monotonic() + 4 * WEB_TIMEOUT
     content = bytearray()
-    while len(content) <= MAX_BYTES and (piece := reply.read1(2**20)):
+    while len(content) <= medium.max_bytes and (piece := reply.read1(2**20)):
         content += piece
         if time.monotonic() > deadline:
             raise TimeoutError("timed out")
-    return within_limit(bytes(content), url)
+    return medium.within_limit(bytes(content), url)
 
 
 def _normal(place: str) -> str:

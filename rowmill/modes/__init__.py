@@ -10,6 +10,8 @@ MODES = {
     "generate": "rowmill.modes.generate:Generate",
     "classify": "rowmill.modes.encode:Classify",
     "embed": "rowmill.modes.encode:Embed",
+    "rerank": "rowmill.modes.rerank:Rerank",
+    "transcribe": "rowmill.modes.transcribe:Transcribe",
     "predict": "rowmill.modes.predict:Predict",
     "raw": "rowmill.modes.raw:Raw",
 }

@@ -47,7 +47,7 @@ class Mode(ABC):
     Constructing one raises InputRefused when the table lacks a column that the job uses.
     """
 
-    has_prompts: ClassVar[bool] = False
+    has_prompts = False
     """Whether its requests have a `Request.prompt`, whose tokens can be counted."""
     length_file: ClassVar[str | None] = None
     """A file of the model whose `max_seq_length` is its limit in this mode."""

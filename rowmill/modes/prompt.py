@@ -91,10 +91,24 @@ def create_prompter(settings: ModeSettings, schema: pa.Schema) -> Prompter:
         prompter = _FromTemplate(Template(settings.prompt), settings, schema)
     else:
         return _FromColumn(settings, schema)
-    if not prompter.columns and not settings.image_column:
+    if not (prompter.columns or settings.image_column or settings.query):
         field, example = "prompt" if settings.prompt else "messages", f"{{{{ {(schema.names or ['text'])[-1]} }}}}"
         raise BadJob(f"{field}: it uses no column, so every row would ask the same. Put in one, as {example}.")
     return prompter
+
+
+def create_query_prompter(settings: ModeSettings, schema: pa.Schema) -> Prompter:
+    return _FromTemplate(Template(settings.query or "", "query"), settings, schema, "the query")
+
+
+def render_text(prompter: Prompter, row: dict[str, Any], mode: str) -> str | None:
+    """For a mode that takes no messages. None when it is blank. Raises RowError."""
+    text = prompter.render(row)
+    if is_blank(text):
+        return None
+    if not isinstance(text, str):
+        raise RowError(INVALID_INPUT, f"mode {mode} takes text, not a list")
+    return text
 
 
 def prompt_columns(settings: ModeSettings) -> list[str]:
@@ -143,12 +157,13 @@ class _FromColumn(Prompter):
 
 
 class _FromTemplate(Prompter):
-    def __init__(self, template: Template, settings: ModeSettings, schema: pa.Schema) -> None:
+    def __init__(self, template: Template, settings: ModeSettings, schema: pa.Schema, what: str = "the prompt") -> None:
+        self._what = what
         self._template = template
         self._settings = settings
         self.fixed_start = self._template.fixed_start
         self.columns = [
-            find_column(settings.input.name, schema, name, f"the prompt uses {{{{ {name} }}}}")
+            find_column(settings.input.name, schema, name, f"{what} uses {{{{ {name} }}}}")
             for name in self._template.names
         ]
         self._may_hold_nan = [at for at, name in enumerate(self.columns) if may_hold_nan(schema.field(name).type)]
@@ -203,7 +218,7 @@ class _FromTemplate(Prompter):
             elif spelling == use.key:  # A filter's attribute.
                 cause = why_no_type_has(types.values(), use.key)
             if cause and not use.is_optional:
-                raise InputRefused(f"{self._settings.input.name}: the prompt uses {{{{ {spelling} }}}}, {cause}")
+                raise InputRefused(f"{self._settings.input.name}: {self._what} uses {{{{ {spelling} }}}}, {cause}")
 
     def _any_row_holds(self, table: Table, use: KeyUse) -> bool:
         if use.path and use.path[0] in self._template.names:

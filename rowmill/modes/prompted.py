@@ -10,14 +10,15 @@ import pyarrow as pa
 
 from rowmill._util.humanize import count
 from rowmill.data import Partition, Table
-from rowmill.data.nan import nan_as_null
 from rowmill.errors import BadJob, RowError
 from rowmill.job.settings import ModeSettings
 from rowmill.media.images import ImageResolver
+from rowmill.media.resolver import attachments_of
 from rowmill.modes.advice import prefix_advice
 from rowmill.modes.base import Mode, PlainRequests, RenderedRequest, openai_usage
+from rowmill.modes.media_column import MediaColumn
 from rowmill.modes.messages import has_text, looks_like_messages, read_messages, says_nothing, with_images
-from rowmill.modes.prompt import create_prompter, describe_prompt, encode, find_column, is_blank, prompt_columns
+from rowmill.modes.prompt import create_prompter, describe_prompt, encode, is_blank, prompt_columns
 from rowmill.types import INVALID_INPUT, Model
 
 _JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
@@ -51,11 +52,10 @@ class Prompted(Mode):
         self._ending_with_assistant = 0
         self._prompter = create_prompter(settings, schema)
         self.columns = list(self._prompter.columns)
-        self._image_column = None
-        if column := settings.image_column:
-            self._image_column = find_column(settings.input.name, schema, column, f"image_column is {column}")
-            self._images = ImageResolver(settings.images, settings.input, scratch)
-            self.columns = list(dict.fromkeys([*self.columns, self._image_column]))
+        self._images = None
+        if settings.image_column:
+            self._images = MediaColumn(settings.image_column, ImageResolver, settings, schema, scratch)
+            self.columns = list(dict.fromkeys([*self.columns, self._images.name]))
         self._system = [{"role": "system", "content": settings.system}] if settings.system else []
         self._sampled = settings.requests.sampling.temperature != 0
         self.health_check = encode(self._body("Say OK."))
@@ -72,23 +72,22 @@ class Prompted(Mode):
         return not callable(settings.prompt)
 
     def render_plain(self, partition: Partition) -> PlainRequests:
-        if self._image_column:
+        if self._images:
             return PlainRequests()
         positions, texts = self._prompter.render_plain(partition)
         bodies = zip(map(self._text_body, texts), repeat(0))
         return PlainRequests(positions, bodies, sampled=self._sampled, shared_bytes=self._shared_bytes)
 
     def read_ahead(self, rows: list[dict[str, Any]]) -> None:
-        if self._image_column:
-            self._images.read_ahead(nan_as_null(row.get(self._image_column)) for row in rows)
+        if self._images:
+            self._images.read_ahead(rows)
 
     def render(self, row: dict[str, Any]) -> RenderedRequest | None:
         content = self._prompter.render(row)
-        if self._image_column:
-            digests, attachments = self._images.resolve(nan_as_null(row.get(self._image_column)))
-            if digests:
+        if self._images:
+            if files := self._images.files(row):
                 body = self._body(self._prompter.render_blank() if content is None else content)
-                return self._request(with_images(body, digests), attachments)
+                return self._request(with_images(body, [file.digest for file in files]), attachments_of(files))
             if not self._prompter.columns:
                 return None
         if type(content) is str:

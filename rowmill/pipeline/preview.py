@@ -126,7 +126,7 @@ def _model_step(step: ModelStep, plan: Plan, show: int) -> StepPreview:
 def _most_cost(plan: Plan, assignment: Assignment) -> float | None:
     """As `max_cost` reckons it, which takes no tokenizer."""
     prices, engine = assignment.settings.prices, assignment.engine
-    if not prices or not (engine.most_completion_tokens or engine.requests.mode == "embed"):
+    if not prices or not (engine.most_completion_tokens or engine.requests.mode in ("embed", "rerank")):
         return None
     meter = assignment.create_meter()
     return sum(prices.of(*meter.most_tokens(request)) for request in plan.missing_requests())

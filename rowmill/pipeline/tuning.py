@@ -8,10 +8,13 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from rowmill.engines.pinning import choose_engine
+from rowmill.engines.recordings import segment_request
 from rowmill.engines.transformers.tuning import Tuner
-from rowmill.errors import BadJob
+from rowmill.errors import BadJob, InputRefused, RowError
 from rowmill.job.job import Job
+from rowmill.job.settings import ImageSettings
 from rowmill.job.split import engine_settings
+from rowmill.media.audio import segments_of
 from rowmill.pipeline import stages
 from rowmill.pipeline.options import RunOptions
 from rowmill.pipeline.run import open_run
@@ -21,6 +24,7 @@ from rowmill.types import Request
 log = logging.getLogger(__name__)
 
 _LONGEST_ROWS, _TYPICAL_ROWS = 256, 1024
+_TYPICAL_RECORDINGS = 64
 
 
 def tune_job(job: Job, max_batch_size: int = 1024, seconds: float = 5) -> dict[str, Any]:
@@ -36,6 +40,8 @@ def tune_job(job: Job, max_batch_size: int = 1024, seconds: float = 5) -> dict[s
         table = stages.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
         longest, typical = _sample(stages.plan(table, step).missing_requests())
         assignment = step.assignment
+        if assignment.engine.requests.has_audio:
+            longest, typical = [], _first_segments(typical, assignment.engine.images)
         tuner = stack.enter_context(closing(Tuner(assignment.engine, assignment.model, longest, typical)))
         largest = tuner.largest(max_batch_size)
         timings = []
@@ -52,6 +58,19 @@ def tune_job(job: Job, max_batch_size: int = 1024, seconds: float = 5) -> dict[s
         "fastest": max(fixed, key=lambda timing: timing.tokens_per_second).batch_size if fixed else 1,
         "timings": [timing._asdict() for timing in timings],
     }
+
+
+def _first_segments(recordings: list[Request], settings: ImageSettings) -> list[Request]:
+    """A batch is made of segments, and none is longer than a long recording's first."""
+    segments, errors = [], []
+    for request in recordings[:_TYPICAL_RECORDINGS]:
+        try:
+            segments.append(segment_request(request, next(segments_of(request, settings))))
+        except RowError as error:
+            errors.append(error)
+    if errors and not segments:
+        raise InputRefused(f"None of the sampled rows can be asked. The first says: {errors[0]}")
+    return segments
 
 
 def _sample(requests: Iterable[Request]) -> tuple[list[Request], list[Request]]:

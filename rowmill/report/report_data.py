@@ -126,6 +126,8 @@ class ReportData:
             "Where": job.get("where"),
             "Mode": "" if job.get("steps") else job["mode"],
             "System prompt": job["system"],
+            "Language": job.get("language"),
+            "Query": job.get("query"),
             "Prompt": job["prompt"]
             or "\n".join("{role}: {content}".format(**turn) for turn in job.get("messages", ())),
             "Started": f"{manifest['started_at'][:19].replace('T', ' ')} UTC",

@@ -1,7 +1,7 @@
 """Loads a checkpoint, and refuses one that would answer with untrained weights."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -28,7 +28,10 @@ class Checkpoint:
     generation_config: Any
     """The model's own. The network's is replaced by each run."""
 
-    def __init__(self, model: Model, options: Options, subfolder: str = "") -> None:
+    untrained: list[str]
+    """The weights that the job does not need and the files lack."""
+
+    def __init__(self, model: Model, options: Options, subfolder: str = "", *, reads_text: bool = True) -> None:
         self.name = str(model.name)
         self.device = pick_device(options.device)
         self._source = {
@@ -42,7 +45,7 @@ class Checkpoint:
         if options.dtype == "auto" and self.device.type == "cpu":
             self._weight_settings["dtype"] = "float32"  # Few CPUs are quick at half precision.
         self.config = self.read(AutoConfig)
-        self.tokenizer = self.read(AutoTokenizer)
+        self.tokenizer: Any = self.read(AutoTokenizer) if reads_text else None
 
     def read(self, auto_class: Any, **settings: Any) -> Any:
         return auto_class.from_pretrained(self.name, **self._source, **settings)
@@ -99,6 +102,13 @@ class Checkpoint:
         arrays = {"input_ids": ids, "attention_mask": mask.astype(np.int64, order="C")}
         return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
 
+    def on_device(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Floats also take the network's type."""
+        return {
+            name: tensor.to(self.device, self.network.dtype if tensor.is_floating_point() else tensor.dtype)
+            for name, tensor in inputs.items()
+        }
+
     def activation_bytes(self) -> int:
         """Roughly what one token takes while it passes through a layer."""
         config = self.config.get_text_config()
@@ -134,7 +144,8 @@ class Checkpoint:
 
     def _read_trained(self, auto_class: Any, purpose: str, unused: tuple[str, ...], **settings: Any) -> Any:
         network, report = self.read(auto_class, output_loading_info=True, **settings)
-        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
+        self.untrained = sorted(report["missing_keys"])
+        if missing := [name for name in self.untrained if not name.startswith(unused)]:
             raise BadJob(
                 f"{self.name} was not trained to {purpose}: it has no weights for {', '.join(missing[:3])}, "
                 "so its answers would be random. Choose another model or another mode."

@@ -19,7 +19,7 @@ from rowmill.engines.transformers.runner import OnReply, Row, Runner
 from rowmill.engines.transformers.sizing import BatchLimits
 from rowmill.errors import BadJob, RowError, require
 from rowmill.job.settings import ImageSettings, RequestSettings
-from rowmill.types import TOO_LONG, Classification, Embedding, Model, Reply, Request, TextPrompt
+from rowmill.types import TOO_LONG, Classification, Embedding, Model, Reply, Request, Score, TextPrompt
 
 # A CPU is fastest while a batch stays in its caches.
 _MAX_TOKENS = {"cpu": 1536, "mps": 16_384, "cuda": 65_536}
@@ -35,6 +35,9 @@ class EncodedText(NamedTuple):
 
 
 class Encoder(Runner):
+    _what = "the text"
+    """For messages."""
+
     def __init__(
         self, checkpoint: Checkpoint, requests: RequestSettings, options: Options, images: ImageSettings
     ) -> None:
@@ -50,7 +53,7 @@ class Encoder(Runner):
         checkpoint.network.config.use_cache = False
 
     def tokens_that_fit(self) -> int:
-        return max(1, free_memory(self.checkpoint.device) // (2 * self.checkpoint.activation_bytes()))
+        return tokens_in_one_pass(self.checkpoint)
 
     def limits(self) -> BatchLimits:
         kind = self.checkpoint.device.type
@@ -61,11 +64,7 @@ class Encoder(Runner):
 
     def prepare(self, requests: list[Request]) -> Sequence[list[Row] | RowError]:
         texts = [self._shortened(cast(TextPrompt, request.prompt()).text) for request in requests]
-        # One token more than fits is enough to tell that a text is too long.
-        max_length = self._limit if self.requests.truncate else self._limit + 1
-        encoded = self._tokenize([self.prefix + text for text in texts], max_length)
-        types = encoded["token_type_ids"] if self._has_token_types else [None] * len(texts)
-        return [self._rows(EncodedText(*fields)) for fields in zip(texts, encoded["input_ids"], types, strict=True)]
+        return self._tokenized_rows(texts, [self.prefix + text for text in texts])
 
     def run(self, rows: list[Row], on_reply: OnReply) -> Sequence[Reply | RowError]:
         outputs = self._outputs([row.prompt for row in rows])
@@ -75,7 +74,27 @@ class Encoder(Runner):
         ]
 
     @abstractmethod
-    def _outputs(self, texts: list[EncodedText]) -> Sequence[Classification | Embedding | RowError]: ...
+    def _outputs(self, texts: list[EncodedText]) -> Sequence[Classification | Embedding | Score | RowError]: ...
+
+    def _tokenized_rows(self, texts: list[str], inputs: Sequence[str | tuple[str, str]]) -> list[list[Row] | RowError]:
+        """`inputs` are the texts as the tokenizer is to get them."""
+        # One token more than fits is enough to tell that a text is too long.
+        encoded = self._tokenize(inputs, self._limit if self.requests.truncate else self._limit + 1)
+        types = encoded["token_type_ids"] if self._has_token_types else [None] * len(texts)
+        return [self._rows(EncodedText(*fields)) for fields in zip(texts, encoded["input_ids"], types, strict=True)]
+
+    def _logits(self, texts: list[EncodedText]) -> np.ndarray:
+        """Of a network for sequence classification."""
+        network = self.checkpoint.network
+        # The checkpoint's configuration is a copy of the network's, and stays as the model's files have it.
+        pad_token = getattr(self.checkpoint.config.get_text_config(), "pad_token_id", None)
+        if pad_token is None or pad_token < 0:
+            # A decoder is classified at its last token that is not padding, so any token that ends no row will do.
+            last_tokens = {text.ids[-1] for text in texts}
+            pad_token = next(token for token in count() if token not in last_tokens)
+            network.config.get_text_config().pad_token_id = pad_token
+        logits = network(**self._inputs(texts, pad_token)).logits
+        return logits.float().contiguous().cpu().numpy()
 
     def _inputs(self, texts: list[EncodedText], pad_token: int) -> dict[str, torch.Tensor]:
         inputs = self.checkpoint.pad([text.ids for text in texts], pad_token, self._pads_left)
@@ -84,7 +103,7 @@ class Encoder(Runner):
             inputs["token_type_ids"] = self.checkpoint.pad(types, 0, self._pads_left)["input_ids"]
         return inputs
 
-    def _tokenize(self, texts: list[str], max_length: int) -> Any:
+    def _tokenize(self, texts: Sequence[str | tuple[str, str]], max_length: int) -> Any:
         return self._tokenizer(
             texts,
             truncation=True,
@@ -107,7 +126,7 @@ class Encoder(Runner):
     def _rows(self, text: EncodedText) -> list[Row] | RowError:
         if len(text.ids) > self._limit:
             return RowError(
-                TOO_LONG, f"the text has more than the model's {self._limit} tokens. Set truncate to cut it."
+                TOO_LONG, f"{self._what} has more than the model's {self._limit} tokens. Set truncate to cut it."
             )
         return [Row(len(text.ids), text)] if text.ids else RowError("empty prompt", "it has no tokens.")
 
@@ -127,16 +146,7 @@ class Classifier(Encoder):
         return checkpoint
 
     def _outputs(self, texts: list[EncodedText]) -> Sequence[Classification | RowError]:
-        network = self.checkpoint.network
-        # The checkpoint's configuration is a copy of the network's, and stays as the model's files have it.
-        pad_token = getattr(self.checkpoint.config.get_text_config(), "pad_token_id", None)
-        if pad_token is None or pad_token < 0:
-            # A decoder is classified at its last token that is not padding, so any token that ends no row will do.
-            last_tokens = {text.ids[-1] for text in texts}
-            pad_token = next(token for token in count() if token not in last_tokens)
-            network.config.get_text_config().pad_token_id = pad_token
-        logits = network(**self._inputs(texts, pad_token)).logits
-        return self._labels.classify(logits.float().contiguous().cpu().numpy())
+        return self._labels.classify(self._logits(texts))
 
 
 class Embedder(Encoder):
@@ -165,6 +175,10 @@ class Embedder(Encoder):
             last = mask.cumsum(dim=1).argmax(dim=1)
             return embeddings(states[torch.arange(len(states), device=states.device), last])
         return embeddings(torch.bmm(mask[:, None], states)[:, 0] / mask.sum(dim=1, keepdim=True))
+
+
+def tokens_in_one_pass(checkpoint: Checkpoint) -> int:
+    return max(1, free_memory(checkpoint.device) // (2 * checkpoint.activation_bytes()))
 
 
 def embeddings(vectors: torch.Tensor) -> list[Embedding | RowError]:

@@ -7,6 +7,7 @@ from typing import Self, cast
 
 from rowmill.engines.base import Engine, modes_among
 from rowmill.engines.batcher import Batcher
+from rowmill.engines.recordings import Recordings
 from rowmill.engines.transformers.modes import MODES
 from rowmill.engines.transformers.options import Options
 from rowmill.engines.transformers.runner import Row
@@ -46,6 +47,7 @@ class TransformersEngine(Engine):
         self.was_warm = self._session.was_warm
         # Enough rows to find others of the same length among them.
         self.concurrency = min(_BATCHES_IN_FLIGHT * self._limits.rows, max(4096, 2 * self._limits.rows))
+        self._recordings = Recordings(self.settings.images, segments_at_once=self._limits.rows)
         self._results: dict[Row, asyncio.Future[Reply]] = {}
         self._tokenizer_thread = Worker("rowmill-tokenizer")
         self._requests = Batcher(self._prepare, size=self.concurrency, wait=0.005)
@@ -64,6 +66,11 @@ class TransformersEngine(Engine):
                 self._close_session(wait=_STOP_SECONDS)
 
     async def infer(self, request: Request) -> Reply:
+        if self.settings.requests.has_audio:
+            return await self._recordings.transcribe(request, self._ask)
+        return await self._ask(request)
+
+    async def _ask(self, request: Request) -> Reply:
         rows = await self._requests.submit(request)
         results = {row: self._rows.submit(row) for row in rows}
         self._results |= results

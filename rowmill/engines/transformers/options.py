@@ -64,6 +64,10 @@ class Options(BaseModel):
             )
         if self.embedding_prompt is not None and requests.mode != "embed":
             raise BadJob(f"engine_options.embedding_prompt has no effect in mode {requests.mode}. Remove it.")
+        if requests.has_audio or (requests.has_images and requests.mode != "generate"):
+            for name in ("max_model_len", "embedding_prompt"):
+                if getattr(self, name) is not None:
+                    raise BadJob(f"engine_options.{name} is for text, and this job sends none. Remove it.")
         if requests.tools:
             raise BadJob("tools: the transformers engine cannot read a model's calls. Use engine vllm, or a server.")
         sampling = requests.sampling

@@ -12,7 +12,7 @@ from rowmill.engines.transformers.options import Options
 from rowmill.errors import BadJob, RowError
 from rowmill.job.settings import ImageSettings, RequestSettings
 from rowmill.media.images import load_image
-from rowmill.types import TOO_LONG, ChatPrompt, Request, TextPrompt
+from rowmill.types import TOO_LONG, ChatPrompt, PairPrompt, Request, TextPrompt
 
 # Stands in for an image's tokens until it is loaded.
 _IMAGE_TOKENS = 1024
@@ -55,6 +55,7 @@ class TextPrompts:
         elif isinstance(prompt, TextPrompt):
             ids = self._checkpoint.tokenizer(prompt.text)["input_ids"]
         else:
+            assert not isinstance(prompt, PairPrompt)
             ids = prompt.tokens
         if unknown := [token for token in ids if type(token) is not int or not 0 <= token < self._vocabulary]:
             raise RowError(
@@ -111,10 +112,7 @@ class VisionPrompts(TextPrompts):
         self._images = images
         settings = options.mm_processor_kwargs
         self._templates = self._processor = checkpoint.read(transformers.AutoProcessor, **settings)
-        if unknown := [name for name in settings if not _has_option(self._processor, name)]:
-            raise BadJob(
-                f"engine_options.mm_processor_kwargs: {checkpoint.name}'s processor has no option {unknown[0]}."
-            )
+        refuse_unknown_options(checkpoint.name, self._processor, settings)
         self._processor.tokenizer.padding_side = "right" if checkpoint.config.is_encoder_decoder else "left"
 
     def read(self, request: Request) -> tuple[Any, int]:
@@ -148,8 +146,14 @@ class VisionPrompts(TextPrompts):
         return dict(inputs.to(self._checkpoint.device, dtype=self._checkpoint.network.dtype)), tokens
 
 
+def refuse_unknown_options(model: str, processor: Any, settings: dict[str, Any]) -> None:
+    """A processor drops those that it lacks. Raises BadJob."""
+    if unknown := [name for name in settings if not _has_option(processor, name)]:
+        raise BadJob(f"engine_options.mm_processor_kwargs: {model}'s processor has no option {unknown[0]}.")
+
+
 def _has_option(processor: Any, name: str) -> bool:
-    image_processor = getattr(processor, "image_processor", None)
+    image_processor = getattr(processor, "image_processor", processor)
     declared = getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", {})
     return name in declared or hasattr(processor, name) or hasattr(image_processor, name)
 

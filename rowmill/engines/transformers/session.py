@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from rowmill.engines.transformers import libraries
-from rowmill.engines.transformers.modes import MODES
+from rowmill.engines.transformers.modes import runner_for
 from rowmill.engines.transformers.options import Options
 from rowmill.engines.transformers.runner import OnReply, Row, Runner
 from rowmill.engines.warm import Lease
@@ -67,7 +67,7 @@ class Session:
             self.was_warm = loaded is not None
             if loaded is None:
                 log.info("Loading the model.")
-            runner_class = libraries.import_runner(MODES[requests.kind].runner).for_model(self._model)
+            runner_class = libraries.import_runner(runner_for(requests)).for_model(self._model)
             cleanup.enter_context(libraries.configured(self._options.threads))
             if loaded is None:
                 loaded = self._load(runner_class)
@@ -152,7 +152,8 @@ class Session:
                 remedy = "If you trust its authors, set engine_options.trust_remote_code to true"
                 raise BadJob(f"{name} brings code of its own. {remedy}.") from error
             if str(error).startswith("Unrecognized configuration class"):
-                what = "take images" if requests.has_images else requests.mode
+                verb = "take" if requests.mode == "generate" else requests.mode
+                what = f"{verb} images" if requests.has_images else requests.mode
                 raise BadJob(f"{name} is not a kind of model that can {what}. Choose another.") from error
             raise EngineDown(f"transformers cannot load {name}: {describe(error)}") from error
 

@@ -12,6 +12,7 @@ from rowmill.engines.codec import Target
 from rowmill.engines.hosted import load_images
 from rowmill.engines.model_files import separate_tokenizer
 from rowmill.engines.openai.codecs import CODECS
+from rowmill.engines.recordings import Recordings
 from rowmill.engines.vllm import backends
 from rowmill.engines.vllm.launch import pinned_options
 from rowmill.engines.vllm.quarantine import ALONE, Quarantine
@@ -79,6 +80,7 @@ class VllmEngine(Engine):
         self._down: EngineDown | None = None
         self._changing = asyncio.Lock()
         self._quarantine = Quarantine()
+        self._recordings = Recordings(settings.images, segments_at_once=8)
 
     @classmethod
     def rows_name_the_model(cls, settings: EngineSettings) -> bool:
@@ -117,6 +119,11 @@ class VllmEngine(Engine):
                 self._lease.give_back(server)
 
     async def infer(self, request: Request) -> Reply:
+        if self.settings.requests.has_audio:
+            return await self._recordings.transcribe(request, self._ask_through_crashes)
+        return await self._ask_through_crashes(request)
+
+    async def _ask_through_crashes(self, request: Request) -> Reply:
         crashes = 0
         while True:
             async with self._quarantine.admit(crashes):

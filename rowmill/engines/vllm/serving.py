@@ -1,20 +1,24 @@
 """For each mode, what vLLM must be started with and how it is then spoken to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import orjson
 
 from rowmill.engines.codec import Target
 from rowmill.engines.labels import Labels, refuse_other_heads
+from rowmill.engines.languages import refuse_unknown_language
 from rowmill.engines.model_files import hub_token, model_json
 from rowmill.engines.openai.codecs import CODECS, Codec
 from rowmill.engines.openai.codecs.embed import EmbedCodec, PoolingCodec, floats
 from rowmill.engines.openai.codecs.raw import RawCodec
+from rowmill.engines.openai.codecs.rerank import RerankCodec
+from rowmill.engines.scores import Activation, activation_of
 from rowmill.engines.vllm import backends
 from rowmill.errors import BadJob, EngineDown, RowError
 from rowmill.job.settings import CHOOSE, EngineSettings, RequestSettings
-from rowmill.types import Classification, Model
+from rowmill.types import Classification, Model, Score
 
 
 class Serving(NamedTuple):
@@ -37,6 +41,18 @@ class ClassifyCodec(PoolingCodec):
         if isinstance(output, RowError):
             raise output
         return output
+
+
+class CrossEncoderCodec(RerankCodec):
+    """vLLM chooses its activation by other rules than sentence-transformers, so it is asked for the logit."""
+
+    def __init__(self, requests: RequestSettings, target: Target, activation: Activation) -> None:
+        super().__init__(requests, target)
+        self._fields["use_activation"] = False
+        self._activation = activation
+
+    def _score(self, given: float) -> Score:
+        return Score(self._activation(given))
 
 
 def refuse_unfit_options(settings: EngineSettings) -> None:
@@ -64,13 +80,14 @@ def _generate(settings: EngineSettings, model: Model, target: Target) -> Serving
 
 
 def _classify(settings: EngineSettings, model: Model, target: Target) -> Serving:
-    try:
-        config = model_json(model, "config.json", hub_token(settings))
-    except OSError as error:
-        raise EngineDown(f"model: cannot read the labels of {model.name}: {error}") from error
-    overrides = settings.given_options.get("hf_overrides") or {}
-    config |= orjson.loads(overrides) if isinstance(overrides, str) else overrides
+    config = _config(settings, model)
     architectures = config.get("architectures") or []
+    if settings.requests.has_images:
+        _refuse_without_vision(model, config)
+        if not any(kind.endswith("ForSequenceClassification") for kind in architectures) and (
+            "convert" not in settings.given_options
+        ):
+            raise BadJob(f"{model.name} was not trained to classify images. Choose another model or another mode.")
     refuse_other_heads(str(model.name), architectures)
     is_language_model = any(kind.endswith(("ForCausalLM", "ForMaskedLM")) for kind in architectures)
     if is_language_model and "convert" not in settings.given_options:
@@ -79,7 +96,26 @@ def _classify(settings: EngineSettings, model: Model, target: Target) -> Serving
 
 
 def _embed(settings: EngineSettings, model: Model, target: Target) -> Serving:
+    if settings.requests.has_images:
+        _refuse_without_vision(model, _config(settings, model))
     return Serving({"runner": "pooling"}, EmbedCodec(settings.requests, target))
+
+
+def _rerank(settings: EngineSettings, model: Model, target: Target) -> Serving:
+    # Given a model for embeddings, vLLM would answer with their cosine.
+    with _reading_files_of(model):
+        activation = activation_of(model, _config(settings, model), hub_token(settings))
+    return Serving({"runner": "pooling"}, CrossEncoderCodec(settings.requests, target, activation))
+
+
+def _transcribe(settings: EngineSettings, model: Model, target: Target) -> Serving:
+    config = _config(settings, model)
+    if any(kind.endswith("ForCTC") for kind in config.get("architectures") or ()):
+        raise BadJob(f"{model.name} is a CTC model, which vLLM does not transcribe with. Set engine to transformers.")
+    with _reading_files_of(model):
+        generation_config = model_json(model, "generation_config.json", hub_token(settings))
+    refuse_unknown_language(str(model.name), settings.requests.language, generation_config)
+    return Serving({"generation_config": "vllm"}, CODECS["transcribe"](settings.requests, target))
 
 
 def _raw(settings: EngineSettings, model: Model, target: Target) -> Serving:
@@ -88,11 +124,37 @@ def _raw(settings: EngineSettings, model: Model, target: Target) -> Serving:
     return Serving(options, RawCodec(settings.requests, target))
 
 
+def _config(settings: EngineSettings, model: Model) -> dict[str, Any]:
+    """The model's `config.json`, as vLLM will have it."""
+    with _reading_files_of(model):
+        config = model_json(model, "config.json", hub_token(settings))
+    overrides = settings.given_options.get("hf_overrides") or {}
+    return config | (orjson.loads(overrides) if isinstance(overrides, str) else overrides)
+
+
+@contextmanager
+def _reading_files_of(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EngineDown(f"model: cannot read the configuration of {model.name}: {error}") from error
+
+
+def _refuse_without_vision(model: Model, config: dict[str, Any]) -> None:
+    if config.keys().isdisjoint(("vision_config", "img_processor")):
+        raise BadJob(
+            f"image_column: vLLM takes images only for a model of both text and images, such as CLIP or SigLIP, and "
+            f"{model.name} is not one. For a model of images alone, such as ViT, set engine to transformers."
+        )
+
+
 SERVING: dict[str, Callable[[EngineSettings, Model, Target], Serving]] = {
     "generate": _generate,
     CHOOSE: _generate,
     "classify": _classify,
     "embed": _embed,
+    "rerank": _rerank,
+    "transcribe": _transcribe,
     "raw": _raw,
 }
 """Each may block, to read the model's small files."""

@@ -17,7 +17,7 @@ from rowmill._util import secrets
 from rowmill._util.files import Location
 from rowmill.engines import engine_class, weights
 from rowmill.engines.key_options import by_value
-from rowmill.errors import BadJob, StorageError
+from rowmill.errors import BadJob, StorageError, require
 from rowmill.executors.base import Assignment
 from rowmill.plan import Plan
 
@@ -27,7 +27,7 @@ _REMEDIES = {
     "store": f"Set store to a bucket, whose credentials cluster.forward_env can pass on, or to {_SHARED}.",
     "payload_log": f"Turn it off, or put the output in a bucket or in {_SHARED}.",
 }
-_IMAGE_SAMPLES = 8
+_FILE_SAMPLES = 8
 
 
 # A worker's process is Rowmill's own, and keeps the driver's secrets hidden for as long as it lives.
@@ -51,7 +51,8 @@ class WorkerContext:
     """The name of a file that the driver has left in each shared folder."""
     options: dict[str, Any] = field(repr=False)
     """The engine's options, with the files that they name by content."""
-    images: list[str]
+    files: list[str]
+    """A few of the images or recordings that rows name."""
 
     def assignment(self) -> Assignment:
         return pickle.loads(self.pickled_assignment)
@@ -70,9 +71,12 @@ class WorkerContext:
         assignment = self.assignment()
         self._check_folders(assignment)
         self._check_model(assignment)
-        for image in self.images:
-            if not os.access(image, os.R_OK):
-                raise BadJob(f"image_column: it cannot read {image}. Put the images in a bucket or a shared folder.")
+        if assignment.engine.requests.has_audio:
+            require("Mode transcribe, on every node,", "audio", "av")
+        medium = "audio" if assignment.engine.requests.has_audio else "image"
+        for file in self.files:
+            if not os.access(file, os.R_OK):
+                raise BadJob(f"{medium}_column: it cannot read {file}. Put the files in a bucket or a shared folder.")
 
     def _check_folders(self, assignment: Assignment) -> None:
         for name, folder in _shared_folders(assignment).items():
@@ -124,7 +128,7 @@ def worker_context(assignment: Assignment, plan: Plan) -> Iterator[WorkerContext
             log_level=logging.getLogger("rowmill").getEffectiveLevel(),
             marker=marker,
             options=_options_by_content(assignment),
-            images=_some_images(plan) if engine.requests.has_images else [],
+            files=_some_files(plan) if engine.requests.has_images or engine.requests.has_audio else [],
         )
 
 
@@ -143,10 +147,10 @@ def _options_by_content(assignment: Assignment) -> dict[str, Any]:
     return weights.by_content(by_value(assignment.engine.options)) if loads_weights else {}
 
 
-def _some_images(plan: Plan) -> list[str]:
+def _some_files(plan: Plan) -> list[str]:
     chunks = [chunk for chunk in plan.chunks if chunk.missing]
     places: set[str] = set()
-    for chunk in chunks[:: max(1, len(chunks) // _IMAGE_SAMPLES)]:
+    for chunk in chunks[:: max(1, len(chunks) // _FILE_SAMPLES)]:
         for attachments in chunk.table()["attachments"].drop_null()[:1].to_pylist():
             places.update(orjson.loads(attachments).values())
     return sorted(place for place in places if os.path.isfile(place))

@@ -11,22 +11,22 @@ from rowmill.engines.codec import Codec, HttpRequest, Target, token_count
 from rowmill.engines.labels import OVERFLOW
 from rowmill.errors import RowError
 from rowmill.job.settings import RequestSettings
-from rowmill.types import Classification, Embedding, Reply, Request, TextPrompt
+from rowmill.types import ChatPrompt, Classification, Embedding, Reply, Request, TextPrompt
 
 
 class PoolingCodec(Codec):
-    """One text a request: the server batches them, and a reply to several would not say each one's tokens."""
+    """One text or image a request: the server batches them, and a reply to several would not say each one's tokens."""
 
     def __init__(self, requests: RequestSettings, target: Target, fields: dict[str, Any]) -> None:
         super().__init__(requests, target)
-        # vLLM reads -1 as the model's own limit.
-        truncation = {"truncate_prompt_tokens": -1} if requests.truncate else {}
-        self._fields = self._over(fields | truncation)
+        self._fields = self._over(fields | truncation(requests))
 
     def encode(self, request: Request) -> HttpRequest:
         prompt = request.prompt()
-        assert isinstance(prompt, TextPrompt)
-        return HttpRequest(self._path(), orjson.dumps({"input": prompt.text} | self._fields))
+        assert isinstance(prompt, TextPrompt | ChatPrompt)
+        # OpenAI's form has no images. vLLM takes one as a chat message.
+        content = {"input": prompt.text} if isinstance(prompt, TextPrompt) else {"messages": prompt.messages}
+        return HttpRequest(self._path(), orjson.dumps(content | self._fields))
 
     def _decode(self, body: bytes) -> Reply:
         parsed = orjson.loads(body)
@@ -56,6 +56,11 @@ class EmbedCodec(PoolingCodec):
         if not np.isfinite(vector).all():
             raise RowError(*OVERFLOW)
         return Embedding(vector)
+
+
+def truncation(requests: RequestSettings) -> dict[str, Any]:
+    # vLLM reads -1 as the model's own limit.
+    return {"truncate_prompt_tokens": -1} if requests.truncate else {}
 
 
 def floats(values: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ from rowmill.engines.strict_schema import OPENAI, to_subset
 from rowmill.errors import EngineDown
 from rowmill.job.settings import RequestSettings
 from rowmill.job.tools import FREE_CHOICES, as_openai_tools
-from rowmill.types import GOOD_FINISH_REASONS, ChatPrompt, Prompt, Reply, Request, Sample, TextPrompt
+from rowmill.types import GOOD_FINISH_REASONS, ChatPrompt, PairPrompt, Prompt, Reply, Request, Sample, TextPrompt
 
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 
@@ -62,6 +62,7 @@ class GenerateCodec(Codec):
                 # vLLM refuses the first without the second, whose default is true.
                 body |= {"continue_final_message": True, "add_generation_prompt": False}
         else:
+            assert not isinstance(prompt, PairPrompt)
             content = prompt.text if isinstance(prompt, TextPrompt) else prompt.tokens
             path, body = self._completions, {"prompt": content, **self._completion_fields}
         return HttpRequest(path, jsontext.dumps(self._over(body | fields) if fields else body))

@@ -1,0 +1,104 @@
+"""A recording's bytes, as samples of one channel at 16 kHz, and samples as a WAV file."""
+
+import io
+import wave
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rowmill.errors import RowError
+from rowmill.media.medium import AUDIO, shown
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+RATE = 16_000
+
+# FFmpeg also reads playlists, whose entries could name files and addresses that `image_access` forbids.
+_DEMUXERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,mov,matroska,asf,amr,nistsphere"
+_FORMATS = "WAV, AIFF, CAF, AU, FLAC, MP3, AAC, Ogg, MP4, WebM, WMA, AMR or SPHERE"
+# For the other formats, FFmpeg works the length out from the file's size.
+_STATE_THEIR_LENGTH = {"aiff", "flac", "mov", "matroska"}
+_SLACK_SECONDS, _SLACK_BYTES = 1.0, 1024
+# A program that writes WAV to a pipe does not know the size, and gives about 2 or 4 GB.
+_UNKNOWN_WAV_SIZE = 0x7F00_0000
+
+
+@contextmanager
+def opened(content: bytes, name: str) -> Iterator["InputContainer"]:
+    """Reads only the header. A failure to decode the rest, inside the block, is a RowError too."""
+    import av
+
+    stated = int.from_bytes(content[4:8], "little") if content.startswith(b"RIFF") else 0
+    if len(content) + _SLACK_BYTES < stated < _UNKNOWN_WAV_SIZE:
+        raise _broken(name, f"is cut short: it has {len(content):,} of its {stated + 8:,} bytes")
+    try:
+        container = av.open(io.BytesIO(content), "r", options={"format_whitelist": _DEMUXERS}, metadata_errors="ignore")
+    except (av.FFmpegError, ValueError, OSError):
+        raise _broken(name, f"is not a whole file of {_FORMATS}") from None
+    with container:
+        if not container.streams.audio:
+            raise _broken(name, "has no sound track")
+        try:
+            yield container
+        except (av.FFmpegError, ValueError, OSError) as error:
+            raise _broken(name, f"is damaged: {getattr(error, 'strerror', None) or error}") from None
+
+
+def decode(content: bytes, name: str) -> Iterator[np.ndarray]:
+    """The first sound track as int16, a little at a time. Raises RowError, which may be after the last samples."""
+    import av
+
+    with opened(content, name) as container:
+        seconds = end = 0.0
+        frames = container.decode(audio=0)
+        # A resampler takes one kind of frame, and files that were joined may have several.
+        for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+            resampler = av.AudioResampler("s16", "mono", RATE)
+            for frame in alike:
+                length = frame.samples / frame.sample_rate
+                seconds += length
+                end = max(seconds, (frame.time or 0) + length)
+                yield from (out.to_ndarray()[0] for out in resampler.resample(frame))
+            yield from (out.to_ndarray()[0] for out in resampler.resample(None))
+        if not seconds:
+            raise _broken(name, "holds no samples")
+        if end + _SLACK_SECONDS < (stated := _stated_seconds(container, content)):
+            raise _broken(name, f"is cut short: it has {end:.1f} of its {stated:.1f} seconds")
+
+
+def to_wav(samples: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((1, 2, RATE, len(samples), "NONE", ""))
+        file.writeframes(samples.tobytes())
+    return buffer.getvalue()
+
+
+def from_wav(content: bytes) -> np.ndarray:
+    """The opposite of `to_wav`."""
+    with wave.open(io.BytesIO(content)) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), np.int16)
+
+
+def _stated_seconds(container: "InputContainer", content: bytes) -> float:
+    """0 where the file does not say."""
+    kind, track = container.format.name.partition(",")[0], container.streams.audio[0]
+    if kind not in _STATE_THEIR_LENGTH and not (kind == "mp3" and _has_frame_count(content)):
+        return 0
+    if track.duration and track.time_base:
+        return float(track.duration * track.time_base)
+    return (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
+
+
+def _has_frame_count(mp3: bytes) -> bool:
+    """It is in the first frame, after any ID3 tag, whose size has seven bits to the byte."""
+    tag = sum(byte << 7 * at for at, byte in enumerate(reversed(mp3[6:10]))) if mp3.startswith(b"ID3") else 0
+    return any(mark in mp3[tag : tag + 64] for mark in (b"Xing", b"Info", b"VBRI"))
+
+
+def _broken(name: str, fault: str) -> RowError:
+    return AUDIO.error("broken", f"{shown(name)} {fault}. Replace it, or leave its row out.")

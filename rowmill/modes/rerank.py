@@ -1,0 +1,65 @@
+"""A score for how well each text answers its query."""
+
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from rowmill.data import Table
+from rowmill.errors import BadJob
+from rowmill.job.settings import ModeSettings
+from rowmill.modes.base import Mode, RenderedRequest
+from rowmill.modes.prompt import (
+    create_prompter,
+    create_query_prompter,
+    describe_prompt,
+    encode,
+    prompt_columns,
+    render_text,
+)
+from rowmill.modes.template import Template
+from rowmill.types import Model
+
+
+class Rerank(Mode):
+    has_prompts = True
+    health_check = b'{"query":"OK","text":"OK"}'
+
+    def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
+        super().__init__(settings, model, schema, scratch)
+        self._prompters = create_query_prompter(settings, schema), create_prompter(settings, schema)
+        self.columns = list(dict.fromkeys(name for prompter in self._prompters for name in prompter.columns))
+        if not self.columns:
+            example = f"{{{{ {(schema.names or ['text'])[-1]} }}}}"
+            raise BadJob(f"query and prompt use no column, so every row would ask the same. Put in one, as {example}.")
+        self.key_settings = {"truncate": True} if settings.requests.truncate else {}
+        self.fields = [pa.field(settings.output_column, pa.float64())]
+
+    @classmethod
+    def wanted_columns(cls, settings: ModeSettings) -> list[str]:
+        return Template(settings.query or "", "query").names + prompt_columns(settings)
+
+    @classmethod
+    def reads_only_wanted_columns(cls, settings: ModeSettings) -> bool:
+        return not callable(settings.prompt)
+
+    def render(self, row: dict[str, Any]) -> RenderedRequest | None:
+        query, text = (render_text(prompter, row, "rerank") for prompter in self._prompters)
+        if query is None or text is None:
+            return None
+        # Longest first, as for embeddings.
+        return RenderedRequest(encode({"query": query, "text": text}), rank=-len(query) - len(text))
+
+    def review(self, table: Table) -> list[str]:
+        return [warning for prompter in self._prompters for warning in prompter.review(table)]
+
+    def refuse_unknown_keys(self) -> None:
+        for prompter in self._prompters:
+            prompter.refuse_unknown_keys(self.schema)
+
+    def read(self, payload: bytes) -> tuple[Any, ...]:
+        return (orjson.loads(payload),)
+
+    def describe_request(self, body: bytes) -> list[tuple[str, str]]:
+        return describe_prompt(body)
