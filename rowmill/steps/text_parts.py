@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from zlib import crc32
 
 TokenStarts = Callable[[str], list[int]]
 """Where each of a text's tokens starts, in characters."""
@@ -14,6 +15,7 @@ _WORD_START = re.compile(r"(?<=\s)\S")
 _TEXT = re.compile(r"\S")
 _ESTIMATED_TOKEN = re.compile(r"[A-Za-z]{1,6}|[0-9]{1,3}|[\u00c0-\u052f]{1,2}|\n+|\S")
 _USUAL_CHARACTERS_A_TOKEN = 6
+_DECIDING_CHARACTERS = 32
 
 
 def tokenizer_starts(file: Path) -> TokenStarts:
@@ -62,13 +64,19 @@ def _window(text: str, start: int, size: int, token_starts: TokenStarts) -> tupl
 
 
 def _best_end(window: str, starts: list[int], size: int, overlap: int) -> int:
-    """In the later half of what the part may add to the one before."""
+    """In the later half of what the part may add to the one before.
+
+    Of equal breaks, the text before each decides, and not its distance from the start. So after an edit the parts soon
+    end where they did before, and have their stored answers. Taking the last would move every later part.
+    """
     least, most = starts[(size + overlap) // 2], starts[size]
     for pattern in _BREAKS:
         # The space that ends a part may be the start of the next token.
-        for found in reversed(list(pattern.finditer(window, least, most + 1))):
-            if len(window[: found.end()].rstrip()) <= most:
-                return found.end()
+        ends = [found.end() for found in pattern.finditer(window, least, most + 1)]
+        if ends and len(window[: ends[-1]].rstrip()) > most:
+            ends.pop()
+        if ends:
+            return min(reversed(ends), key=lambda end: crc32(window[max(0, end - _DECIDING_CHARACTERS) : end].encode()))
     return max(1, most)
 
 

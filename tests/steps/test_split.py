@@ -1,6 +1,7 @@
 """Where a text is cut."""
 
 import random
+from itertools import pairwise
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -60,7 +61,19 @@ def test_a_part_ends_at_the_strongest_break_in_its_second_half():
 def test_each_part_repeats_the_end_of_the_one_before_and_no_word_is_left_out():
     words = [f"{number:03}" for number in range(100)]
     parts = [part.split() for part in split_text(" ".join(words), 10, 3, estimated_starts)]
-    assert parts == [words[start : start + 10] for start in range(0, 92, 7)]
+    assert all(later[:3] == earlier[-3:] for earlier, later in pairwise(parts))
+    assert [*parts[0], *(word for part in parts[1:] for word in part[3:])] == words
+    assert {len(part) for part in parts[:-1]} <= set(range(6, 11))
+
+
+@pytest.mark.parametrize("separator", ["\n\n", "\n", ". ", " "])
+def test_an_edit_changes_only_the_parts_near_it(separator):
+    chance = random.Random(0)
+    lines = [" ".join(f"{chance.randrange(1000)}" for _ in range(8)) for _ in range(500)]
+    before = set(split_text(separator.join(lines), 200, 20, estimated_starts))
+    for line in range(0, 200, 20):
+        edited = separator.join([*lines[:line], "a line that was not there before", *lines[line:]])
+        assert 1 <= len(set(split_text(edited, 200, 20, estimated_starts)) - before) <= len(before) / 4
 
 
 def test_a_split_counts_with_the_tokenizer_that_it_names(steps):
