@@ -136,7 +136,8 @@ class Targets:
         """The next run would otherwise read this one's output as input."""
         database = None if source.in_memory else addressed_table(source)
         if isinstance(database, SqlTable) and isinstance(self.table, SqlTable) and database.reads(self.table):
-            raise BadJob(f"output: {self} would be replaced, and the input reads it. Name another table.")
+            remedy = "Name another table. If they are two tables of one name, write each as schema.name."
+            raise BadJob(f"output: {self} would be replaced, and the input reads it. {remedy}")
         files = [targets.example_file for targets in (self, self.variant("sample"), self.variant("rejected"))]
         files.append(self.store / "answers" / "model" / "0.parquet")
         if logs_payloads:

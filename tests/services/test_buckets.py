@@ -3,10 +3,13 @@
 import json
 import uuid
 
+import pyarrow as pa
 import pytest
+from deltalake import DeltaTable, write_deltalake
 
 import rowmill
 from rowmill import RowmillError
+from rowmill.data.connectors.delta_options import delta_options
 from support.buckets import READER, SECRET, gcs_bucket, s3_bucket
 from support.commands import invoke
 from support.publishers import Place, overlap
@@ -146,3 +149,20 @@ def test_a_short_soak(request, prefect_api, tmp_path, where):
     result = soak(tmp_path, kills=8, bucket=request.getfixturevalue("s3") if where == "s3" else None)
     assert (result.kills, result.faults) == (8, {})
     assert result.published >= 2
+
+
+def test_delta_to_delta_on_s3(s3, server):
+    root, options = f"{s3.url}/{uuid.uuid4().hex}", s3.storage_options | {"client_kwargs": {"region_name": "us-east-1"}}
+    own = delta_options(root, options)
+    job = {
+        "input": f"{root}/in",
+        "output": f"{root}/out/",
+        "output_options": {"format": "delta"},
+        "prompt": "{{ text }}",
+    }
+    for rows in (reviews(3), reviews(4)):
+        write_deltalake(f"{root}/in", pa.Table.from_pylist(rows), mode="overwrite", storage_options=own)
+        manifest = rowmill.run(**job, url=server.url, storage_options=options, progress=False).manifest
+    assert (manifest["input"]["version"], manifest["output"]["version"], len(server.prompts)) == (1, 1, 4)
+    published = pa.table(DeltaTable(f"{root}/out", storage_options=own).scan())
+    assert published["output"].to_pylist() == [f"echo review {n}" for n in range(4)]

@@ -22,6 +22,7 @@ Cursor = Any
 STAGING = "rowmill_new_rows"
 """A temporary table. The slow part of publishing fills it, and holds up nobody."""
 _NAME = re.compile(r'"((?:[^"]|"")+)"|([^.]+)')
+_NAMED_IN_A_QUERY = re.compile(r'\b(?:from|join|table)\s+((?:"[^"]+"|[\w.])+)', re.IGNORECASE)
 
 
 def quoted(name: str) -> str:
@@ -83,11 +84,8 @@ class SqlTable(TableInput, TableOutput):
         """Whether this input names that output's table, as far as a query's text shows."""
         if self.database != output.database:
             return False
-        name = re.escape(output._name_parts[-1])
-        if self.query:
-            return bool(re.search(rf'\b(?:from|join)\s+(?:"?\w+"?\.)?"?{name}"?(?![\w.])', self.query, re.IGNORECASE))
-        pairs = zip(reversed(self._name_parts), reversed(output._name_parts), strict=False)
-        return bool(self.table) and all(one.lower() == other.lower() for one, other in pairs)
+        names = _NAMED_IN_A_QUERY.findall(self.query) if self.query else filter(None, [self.table])
+        return any(_may_be_the_same(_parts(name), output._name_parts) for name in names)
 
     def read(self, limit: int | None) -> Generator[pa.RecordBatch, None, None]:
         adbc = self._adbc()
@@ -134,8 +132,7 @@ class SqlTable(TableInput, TableOutput):
 
     @property
     def _name_parts(self) -> list[str]:
-        """A name is taken as it is written, in its own case. One with a dot in it goes in double quotes."""
-        return [inside.replace('""', '"') or bare for inside, bare in _NAME.findall(self.table or "")]
+        return _parts(self.table or "")
 
     @property
     def _quoted_name(self) -> str:
@@ -176,3 +173,13 @@ class SqlTable(TableInput, TableOutput):
         if self.table:
             return InputRefused(f"{self.database}: there is no table {self.table}. {known} Set input_options.table.")
         return BadJob(f"{self.database} is a database. {known} Set input_options.table or input_options.query.")
+
+
+def _parts(name: str) -> list[str]:
+    """A name is taken as it is written, in its own case. One with a dot in it goes in double quotes."""
+    return [inside.replace('""', '"') or bare for inside, bare in _NAME.findall(name)]
+
+
+def _may_be_the_same(one: list[str], other: list[str]) -> bool:
+    """A name without a schema could be in any."""
+    return all(mine.lower() == theirs.lower() for mine, theirs in zip(reversed(one), reversed(other), strict=False))
