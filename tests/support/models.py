@@ -18,6 +18,9 @@ VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTENCES = "sentence-transformers/all-MiniLM-L6-v2"
 SCORER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SPEECH = "openai/whisper-tiny"
+IMAGE_LABELS = "google/vit-base-patch16-224"
+IMAGE_VECTORS = "facebook/dinov2-small"
 SMALL_TOKENIZER = "the first 2,048 tokens of CHAT"
 
 

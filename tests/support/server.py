@@ -40,7 +40,19 @@ def is_control(body):
     match body:
         case {"messages": [*_, {"content": "Say OK."}]} | {"prompt": "Say OK."} | {"input": "OK"}:
             return True
+        case {"query": "OK"}:
+            return True
+        case {"file": bytes(wav)}:  # A second of silence.
+            return wav[44:] == bytes(32_000)
     return False
+
+
+async def form_of(request):
+    """Its fields, with a file as its bytes."""
+    form = {}
+    async for part in await request.multipart():
+        form[part.name] = bytes(await part.read()) if part.filename else await part.text()
+    return form
 
 
 class FakeServer:
@@ -100,7 +112,8 @@ class FakeServer:
     async def _handle(self, request):
         if request.method == "GET":
             return web.json_response({"data": [{"id": name, "root": root} for name, root in self.roots.items()]})
-        body = json.loads(await request.content.read())
+        is_form = request.content_type == "multipart/form-data"
+        body = await form_of(request) if is_form else json.loads(await request.content.read())
         self._in_flight += 1
         if is_control(body):
             self.controls.append(body)
