@@ -14,6 +14,7 @@ from support.rows import read_rows
 pytestmark = pytest.mark.services
 
 ROOT = Path(__file__).parents[2]
+IN_EXTRAS = {"torch", "deltalake", "datasets", "adbc-driver-manager", "pypdfium2", "inscriptis", "av"}
 
 
 def sh(*command, **options):
@@ -78,4 +79,5 @@ def test_it_runs_a_job_in_a_folder_with_a_flows_of_its_own(source, wheel, reposi
     more = [] if source == "wheel" else ["--url", server.url]
     refused = subprocess.run([*command, *job, *lacking, *more], cwd=run.folder, capture_output=True, text=True)
     assert (refused.returncode, f".[{'transformers' if source == 'wheel' else 's3'}]" in refused.stderr) == (2, True)
-    assert "torch" not in sh(BIN / "uv", "pip", "list", "--python", env)
+    installed = {line.partition("==")[0] for line in sh(BIN / "uv", "pip", "freeze", "--python", env).splitlines()}
+    assert "pyarrow" in installed and not installed & IN_EXTRAS

@@ -13,7 +13,7 @@ def table_input(settings: InputSettings) -> TableInput | None:
     if table := addressed_table(settings):
         return table
     folder = table_folder(settings)
-    return folder and DeltaLake(folder, settings.path, settings.storage_options, settings.options.version)
+    return DeltaLake(folder, settings.path, settings.storage_options, settings.options.version) if folder else None
 
 
 def addressed_table(settings: InputSettings) -> TableInput | None:

@@ -7,6 +7,7 @@ from typing import ClassVar
 import pyarrow as pa
 
 from rowmill._util.files import Location
+from rowmill.data.sizes import BATCH_BYTES, BATCH_ROWS
 from rowmill.data.table import Table
 
 
@@ -49,6 +50,11 @@ class TableOutput(ABC):
     @abstractmethod
     def replace(self, rows: Table) -> int | None:
         """A reader sees all of the old rows or all of the new. Returns the new version, if the table has versions."""
+
+
+def rows_at_once(row_bytes: float) -> int:
+    """For a library that sizes its batches in rows, of which each may hold an image."""
+    return max(1, min(BATCH_ROWS, int(BATCH_BYTES / max(row_bytes, 1))))
 
 
 def cause_of(error: BaseException) -> str:

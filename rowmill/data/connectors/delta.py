@@ -9,7 +9,7 @@ import pyarrow as pa
 from rowmill._util.files import Location
 from rowmill._util.secrets import redact
 from rowmill.data.cells import no_rows
-from rowmill.data.connectors.base import TableInput, TableOutput, cause_of
+from rowmill.data.connectors.base import TableInput, TableOutput, cause_of, rows_at_once
 from rowmill.data.connectors.column_types import common_scalar, converted, refuse_names_alike
 from rowmill.data.connectors.delta_options import delta_options
 from rowmill.data.layouts import DELTA, layout_of
@@ -20,8 +20,8 @@ from rowmill.errors import BadJob, InputRefused, StorageError, require
 if TYPE_CHECKING:
     from deltalake import DeltaTable
 
-# With more partitions, the rows come in another order each time. A batch is sized in rows, and a row may hold an image.
-_SCAN = {"datafusion.execution.target_partitions": "1", "datafusion.execution.batch_size": "1024"}
+_USUAL_COMPRESSION = 4
+_ROWS_IF_UNKNOWN = 10_000
 _WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 
 
@@ -54,8 +54,7 @@ class DeltaLake(TableInput, TableOutput):
         try:
             table = self._open(options, None if self.version is None else int(self.version))
             self.version = table.version()
-            # The scan of DeltaTable.scan(), which applies deletion vectors and column mapping.
-            stream = QueryBuilder(_SCAN).register("input", table).execute("select * from input")
+            stream = QueryBuilder(_scan_settings(table)).register("input", table).execute("select * from input")
             with pa.RecordBatchReader.from_stream(stream) as batches:
                 schema = pa.schema({one.name: with_leaves(one.type, _without_views) for one in batches.schema})
                 yield pa.record_batch([cells.chunk(0) for cells in no_rows(schema).columns], schema)
@@ -122,6 +121,16 @@ class DeltaLake(TableInput, TableOutput):
     def _unwritable(self, cause: str) -> StorageError:
         remedy = "Correct that, or set output to another place. Stored answers are kept."
         return StorageError(redact(f"{self.location}: cannot write the Delta table: {cause}. {remedy}"))
+
+
+def _scan_settings(table: "DeltaTable") -> dict[str, str]:
+    """`DeltaTable.scan()` takes none. With more than one partition, the rows come in another order each time."""
+    files = pa.table(table.get_add_actions()).select(["size_bytes", "num_records"]).to_pylist()
+    stored = sum(file["size_bytes"] for file in files) / max(
+        1, sum(file["num_records"] or _ROWS_IF_UNKNOWN for file in files)
+    )
+    rows = rows_at_once(stored * _USUAL_COMPRESSION)
+    return {"datafusion.execution.target_partitions": "1", "datafusion.execution.batch_size": str(rows)}
 
 
 def _without_views(kind: pa.DataType) -> pa.DataType:

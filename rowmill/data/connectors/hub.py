@@ -57,7 +57,7 @@ class HubDataset(TableInput):
                 self._repository, self._options.config, revision=self.version, streaming=True, token=token
             )
             dataset = splits[choose_split(list(splits), self._options.split, self._path)]
-            features = dataset.features or {}
+            features = dataset.features or datasets.Features()
             media = [name for name, one in features.items() if isinstance(one, datasets.Image | datasets.Audio)]
             metadata = features.arrow_schema.metadata if features else None
             for rows in dataset.with_format("arrow").iter(min(_ROWS_AT_ONCE, limit or _ROWS_AT_ONCE)):

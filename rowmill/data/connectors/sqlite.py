@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill._util.files import Location
+from rowmill.data.connectors.base import rows_at_once
 from rowmill.data.connectors.column_types import common_scalar, refuse_names_alike
 from rowmill.data.connectors.sql import Cursor, SqlTable, quoted
 from rowmill.data.readers.base import refuse_repeated
@@ -63,7 +64,8 @@ class Sqlite(SqlTable):
         """The driver takes a column's type from its first rows, and integer if they are null. So it gets one type."""
         names = cursor.execute(f"select * from ({select}) limit 0").fetch_arrow_table().column_names
         refuse_repeated([name.removesuffix(":1") for name in names], self.url)  # SQLite's name for a repeat.
-        types = _column_types(cursor, select, names)
+        types, row_bytes = _survey(cursor, select, names)
+        cursor.adbc_statement.set_options(**{"adbc.sqlite.query.batch_rows": str(rows_at_once(row_bytes))})
         schema = pa.schema({name: _TYPES[kind][0] for name, kind in types.items()})
         yield pa.RecordBatch.from_pylist([], schema)
         values = [f"ifnull(cast({quoted(name)} as {kind}), {_TYPES[kind][1]})" for name, kind in types.items()]
@@ -94,18 +96,24 @@ class Sqlite(SqlTable):
         cursor.execute(f"drop table main.{quoted('rowmill lock')}")
 
 
-def _column_types(cursor: Cursor, select: str, names: list[str]) -> dict[str, str]:
-    """The first of integer, real, text and blob that holds all of each column's values."""
+def _survey(cursor: Cursor, select: str, names: list[str]) -> tuple[dict[str, str], float]:
+    """Each column's type, and the size of an average row."""
 
     def found(name: str) -> str:
         is_wide = f"typeof({name}) = 'integer' and {name} not between {-(2**53)} and {2**53}"
         return f"ifnull(group_concat(distinct iif({is_wide}, 'wide', typeof({name}))), '')"
 
-    [row] = cursor.execute(f"select {', '.join(found(quoted(name)) for name in names)} from ({select})").fetchall()
-    return {name: _common(set(kinds.split(",")) - {"null", ""}) for name, kinds in zip(names, row, strict=True)}
+    columns = [
+        *map(found, map(quoted, names)),
+        *(f"total(length({quoted(name)})) / max(count(*), 1)" for name in names),
+    ]
+    [row] = cursor.execute(f"select {', '.join(columns)} from ({select})").fetchall()
+    types = {name: _common(set(kinds.split(",")) - {"null", ""}) for name, kinds in zip(names, row, strict=False)}
+    return types, sum(row[len(names) :])
 
 
 def _common(kinds: set[str]) -> str:
+    """The first of integer, real, text and blob that holds them all."""
     if kinds and kinds <= {"integer", "wide"}:
         return "integer"
     if kinds and kinds <= {"integer", "real"}:
