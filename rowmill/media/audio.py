@@ -52,7 +52,7 @@ def cut_at_pauses(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 def cut_once(samples: np.ndarray, earliest: int, latest: int) -> tuple[np.ndarray, np.ndarray]:
     """In the middle of the quietest moment between two positions; of equally quiet ones, the last."""
-    energy = np.cumsum(samples[earliest:latest].astype(np.int64) ** 2)
+    energy = np.cumsum(samples[earliest:latest].astype(np.float64) ** 2)
     of_pauses = energy[_PAUSE:] - energy[:-_PAUSE]
     at = latest - int(of_pauses[::-1].argmin()) - _PAUSE // 2
     return samples[:at], samples[at:]

@@ -1,7 +1,6 @@
 """A recording's bytes, as samples of one channel at 16 kHz, and samples as a WAV file."""
 
 import io
-import wave
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -71,17 +70,19 @@ def decode(content: bytes, name: str) -> Iterator[np.ndarray]:
 
 
 def to_wav(samples: np.ndarray) -> bytes:
+    """Of floats: a vLLM that decodes with PyAV leaves integers unscaled, so its model would hear them far too loud."""
+    from scipy.io import wavfile
+
     buffer = io.BytesIO()
-    with wave.open(buffer, "wb") as file:
-        file.setparams((1, 2, RATE, len(samples), "NONE", ""))
-        file.writeframes(samples.tobytes())
+    wavfile.write(buffer, RATE, samples / np.float32(2**15))
     return buffer.getvalue()
 
 
 def from_wav(content: bytes) -> np.ndarray:
-    """The opposite of `to_wav`."""
-    with wave.open(io.BytesIO(content)) as file:
-        return np.frombuffer(file.readframes(file.getnframes()), np.int16)
+    """The floats that `to_wav` wrote."""
+    from scipy.io import wavfile
+
+    return wavfile.read(io.BytesIO(content))[1]
 
 
 def _stated_seconds(container: "InputContainer", content: bytes) -> float:

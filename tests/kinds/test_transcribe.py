@@ -1,15 +1,19 @@
 """Mode transcribe against a server, which here says how long each file is that it gets."""
 
 import base64
+import io
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from aiohttp import web
+from scipy.io import wavfile
 
 import rowmill
 from rowmill import BadJob
@@ -44,8 +48,8 @@ def test_a_server_gets_a_form_with_the_file_the_model_and_the_language(transcrib
     extra = {"extra_body": {"prompt": "Café", "temperature": 0.5}}
     manifest = transcribe({"a.wav": TWO}, language="de", engine_options=extra, payload_log="both")
     [body] = run.server.bodies
+    np.testing.assert_array_equal(wavfile.read(io.BytesIO(body.pop("file")))[1], noise(2) / 2**15)
     assert body == {
-        "file": TWO,
         "model": "m",
         "language": "de",
         "response_format": "json",
@@ -103,11 +107,20 @@ def test_every_sample_is_sent_once_and_in_order(transcribe, run, seconds):
 
 
 def test_a_long_recording_is_cut_at_its_pauses_and_a_fault_costs_one_segment(transcribe, run, quick_retries):
-    faults = iter([None, None, error(500)])
+    faults = iter([None, None, error(500), error(500)])
     run.server.fault = lambda body: next(faults, None) or length_of(body)
     transcribe({"a.wav": wav(noise(17.8), silence(0.4), noise(26.6, 1), silence(0.4), noise(19.8, 2))})
     assert run.answers == ["18s 27s 20s"]
-    assert list(Counter(body["file"] for body in run.server.bodies).values()) == [1, 1, 2]
+    assert list(Counter(body["file"] for body in run.server.bodies).values()) == [1, 1, 3]
+
+
+def test_stray_faults_do_not_use_up_a_long_recordings_attempts(transcribe, run):
+    answers = cycle([False, True])
+    busy = partial(error, 429, headers={"Retry-After": "0.01"})
+    run.server.fault = lambda body: busy() if run.server.bodies[1:] and not next(answers) else length_of(body)
+    transcribe({"a.wav": wav(*[noise(19.8), silence(0.4)] * 6)}, max_attempts=2, payload_log="responses")
+    [line] = read_rows(next(run.folder.glob("*.payloads/*")))
+    assert (len(run.answers[0].split()), line["attempts"]) == (6, 1)
 
 
 def test_segments_are_joined_without_a_space_in_scripts_that_have_none(transcribe, run):
@@ -164,6 +177,12 @@ def test_a_server_that_refuses_everything_blames_no_recording(transcribe, run):
     with pytest.raises(EngineDown, match="no row is blamed"):
         transcribe({"a.wav": ONE, "b.wav": TWO})
     assert run.server.controls
+
+
+def test_a_vllm_without_a_decoder_is_told_apart_from_a_bad_file(transcribe, run):
+    run.server.fault = lambda body: error(400, "Invalid or unsupported audio file.")
+    with pytest.raises(rowmill.RowmillError, match=r"install `vllm\[audio\]`"):
+        transcribe({"a.wav": ONE}, checks={})
 
 
 def test_recordings_wait_for_memory(transcribe, run, monkeypatch):

@@ -43,7 +43,7 @@ def is_control(body):
         case {"query": "OK"}:
             return True
         case {"file": bytes(wav)}:  # A second of silence.
-            return wav[44:] == bytes(32_000)
+            return len(wav) < 64_100 and wav.endswith(bytes(64_000))
     return False
 
 
@@ -51,7 +51,10 @@ async def form_of(request):
     """Its fields, with a file as its bytes."""
     form = {}
     async for part in await request.multipart():
-        form[part.name] = bytes(await part.read()) if part.filename else await part.text()
+        content = b""
+        while chunk := await part.read_chunk(2**20):  # `read` takes no more than that in all.
+            content += chunk
+        form[part.name] = content if part.filename else content.decode()
     return form
 
 

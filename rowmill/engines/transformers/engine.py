@@ -47,7 +47,7 @@ class TransformersEngine(Engine):
         self.was_warm = self._session.was_warm
         # Enough rows to find others of the same length among them.
         self.concurrency = min(_BATCHES_IN_FLIGHT * self._limits.rows, max(4096, 2 * self._limits.rows))
-        self._recordings = Recordings(self.settings.images, segments_at_once=self._limits.rows)
+        self._recordings = Recordings(self.settings.images, segments_at_once=2 * self._limits.rows)
         self._results: dict[Row, asyncio.Future[Reply]] = {}
         self._tokenizer_thread = Worker("rowmill-tokenizer")
         self._requests = Batcher(self._prepare, size=self.concurrency, wait=0.005)

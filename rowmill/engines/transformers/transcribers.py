@@ -25,7 +25,6 @@ _MAX_ROWS = {"cpu": 4, "mps": 8, "cuda": 32}
 # Both families read 50 frames a second.
 _SAMPLES_PER_TOKEN = RATE // 50
 _SHORTEST_TO_SPLIT = 4 * RATE
-_FULL_SCALE = np.float32(2**15)
 
 
 class Transcriber(Runner):
@@ -66,8 +65,7 @@ class Transcriber(Runner):
         return _frames(samples)
 
     def _inputs(self, segments: list[np.ndarray]) -> dict[str, torch.Tensor]:
-        floats = [samples / _FULL_SCALE for samples in segments]
-        return self.checkpoint.on_device(self._extractor(floats, sampling_rate=RATE, return_tensors="pt"))
+        return self.checkpoint.on_device(self._extractor(segments, sampling_rate=RATE, return_tensors="pt"))
 
 
 class WhisperTranscriber(Transcriber):

@@ -80,7 +80,7 @@ class VllmEngine(Engine):
         self._down: EngineDown | None = None
         self._changing = asyncio.Lock()
         self._quarantine = Quarantine()
-        self._recordings = Recordings(settings.images, segments_at_once=8)
+        self._recordings = Recordings(settings.images, segments_at_once=32)
 
     @classmethod
     def rows_name_the_model(cls, settings: EngineSettings) -> bool:

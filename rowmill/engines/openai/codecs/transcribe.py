@@ -4,7 +4,8 @@ import orjson
 
 from rowmill.engines.codec import Codec, HttpRequest, Target, token_count
 from rowmill.engines.multipart import Multipart
-from rowmill.errors import BadJob
+from rowmill.engines.statuses import HttpResponse
+from rowmill.errors import BadJob, Refused
 from rowmill.job.settings import RequestSettings
 from rowmill.types import Reply, Request, Transcript
 
@@ -20,6 +21,14 @@ class TranscribeCodec(Codec):
     def encode(self, request: Request) -> HttpRequest:
         body = Multipart.of(self._fields, "audio.wav", "audio/wav", request.body)
         return HttpRequest(f"{self._v1}/audio/transcriptions", body)
+
+    def classify_error(self, response: HttpResponse) -> Exception:
+        error = super().classify_error(response)
+        # vLLM's words when it has no decoder.
+        if isinstance(error, Refused) and error.failure.detail == "Invalid or unsupported audio file.":
+            remedy = "The file is a plain WAV, so vLLM may have no decoder: install `vllm[audio]` where it runs."
+            error.failure = error.failure._replace(detail=f"{error.failure.detail} {remedy}")
+        return error
 
     def _decode(self, body: bytes) -> Reply:
         parsed = orjson.loads(body)
