@@ -100,6 +100,7 @@ CHOOSE = {"choices": LABELS}
 CLASSIFY, EMBED = {"mode": "classify"}, {"mode": "embed"}
 IMAGES = {"image_column": "image"}
 
+# A mode's plain case has its name, and the others add a hyphen and what sets them apart.
 CASES = {
     "generate": Case(seeded.decoder, generated, GENERATE, TEXTS, is_text=True),
     "generate-encoder-decoder": Case(seeded.encoder_decoder, generated, GENERATE, TEXTS, is_text=True),

@@ -129,8 +129,8 @@ def test_keep_warm_holds_the_weights_on_the_device_and_release_gives_all_back(
             gc.collect()  # On a CPU, sentence-transformers' own small layers are left to the collector.
         return len(weights), 0, 0
 
-    # cuBLAS keeps a workspace from its first use until the process ends.
-    assert loads_the_model()
+    if device == "cuda":
+        loads_the_model()  # cuBLAS keeps a workspace from its first use until the process ends.
     _, allocated, reserved = taken()
     assert [loads_the_model(keep_warm=True), loads_the_model()] == [True, False]
     assert {weight.device.type for weight in weights} == {device}

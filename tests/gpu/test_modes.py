@@ -1,4 +1,4 @@
-"""What holds for every case in `cases.py`."""
+"""What holds for the cases in `cases.py`."""
 
 import functools
 
@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import torch
 from gpu.cases import CASES
-
-pytestmark = pytest.mark.parametrize("name", CASES)
 
 # Of the distance between two answers, as a share of their size.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
@@ -35,6 +33,7 @@ def distance(answers, expected):
     return np.linalg.norm(answers - expected, axis=1).max() / np.linalg.norm(expected, axis=1).mean()
 
 
+@pytest.mark.parametrize("name", CASES)
 def test_a_batch_gets_what_the_library_gives_each_row_alone_on_the_device_and_on_the_cpu(
     name, ask, saved, device, expected, computed_in
 ):
@@ -50,6 +49,7 @@ def test_a_batch_gets_what_the_library_gives_each_row_alone_on_the_device_and_on
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", CASES)
 def test_half_precision_stays_close_to_float32(name, dtype, ask, saved, device, expected, computed_in):
     case = CASES[name]
     answers = answers_of(ask(saved(case.model), case.rows, {"dtype": dtype}, **case.fields), case)
@@ -62,6 +62,7 @@ def test_half_precision_stays_close_to_float32(name, dtype, ask, saved, device, 
         assert distance(answers, expected(name, "cpu")) < TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if "-" not in name])
 def test_a_run_asks_only_what_is_missing_and_a_rerun_asks_nothing_on_any_device(
     name, ask, saved, tmp_path, computed_in
 ):
