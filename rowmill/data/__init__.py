@@ -1,8 +1,8 @@
 """Datasets in and out: any input becomes a Table, and any Table can be exported or given back in memory."""
 
 from rowmill.data.export import Exported, export, output_format
+from rowmill.data.file_names import stem
 from rowmill.data.ingest import ingest
-from rowmill.data.input_files import stem
 from rowmill.data.input_place import input_folder, single_file, would_read
 from rowmill.data.memory.arrow import to_arrow
 from rowmill.data.memory.base import Original

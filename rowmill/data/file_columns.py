@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from rowmill._util import jsontext
 from rowmill._util.files import Location
-from rowmill.data.input_files import file_name
+from rowmill.data.file_names import file_name
 from rowmill.data.names import match_column
 from rowmill.data.readers.base import JsonRows, RowGroup
 from rowmill.errors import InputRefused

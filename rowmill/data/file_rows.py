@@ -11,7 +11,8 @@ from rowmill._util import jsontext
 from rowmill._util.files import Location
 from rowmill.data.file_columns import partition_values, relative_name
 from rowmill.data.file_kinds import DOCUMENTS
-from rowmill.data.input_files import InputFiles, extension
+from rowmill.data.file_names import extension
+from rowmill.data.input_files import InputFiles
 from rowmill.data.readers.base import RowGroup
 from rowmill.data.readers.documents import read_text
 from rowmill.data.readers.source import Source

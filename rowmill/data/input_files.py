@@ -1,31 +1,22 @@
-"""Which files a job's input names, and in what order.
-
-fnmatch matches each name. The whole-path globs of fsspec and wcmatch do not fit: they take in `_SUCCESS`, `_tmp/` and
-`~$a.xlsx` under a wildcard, miss `a.CSV` for `*.csv`, and cannot take a folder named `b[1]` literally.
-"""
+"""Which files a job's input names, and in what order."""
 
 import logging
 import os
-import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from functools import partial
-from urllib.parse import urlsplit
 
 from rowmill._util.files import Location
 from rowmill.data import layouts
 from rowmill.data.file_kinds import DOCUMENTS, ROW_FOR_EACH_FILE, formats_among, suggestion
+from rowmill.data.file_names import extension, file_name, is_web, stem
+from rowmill.data.patterns import is_named_by, matches
 from rowmill.data.readers import EXTENSIONS
 from rowmill.errors import InputRefused, did_you_mean
 from rowmill.job.settings import InputSettings
 
 log = logging.getLogger(__name__)
 
-_COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_OUR_OWN = (".manifest.json", ".report.html")
-_OURS_IN_A_FOLDER = ("_manifest.json", "_report.html", "_payloads")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
@@ -39,20 +30,6 @@ class InputFiles:
     extensions: set[str]
     """Of all that matched, read or not."""
     is_a_split: bool = False
-
-
-def stem(name: str) -> str:
-    """A file's name without its format and compression extensions."""
-    return _split(name)[0]
-
-
-def extension(name: str) -> str:
-    """The format's extension, in lower case, or nothing."""
-    return _split(name)[1].lower()
-
-
-def file_name(file: Location) -> str:
-    return posixpath.basename(urlsplit(file.path).path) if _is_web(file) else file.name
 
 
 def names_one_file(settings: InputSettings) -> bool:
@@ -76,9 +53,9 @@ def would_match(settings: InputSettings, target: Location) -> bool:
     if not path.startswith(base.rstrip("/") + "/"):
         return False
     own = ROW_FOR_EACH_FILE.get(settings.options.format or "")
-    if own and extension(target.name) not in own and not _is_named_by(pattern, target.name):
+    if own and extension(target.name) not in own and not is_named_by(pattern, target.name):
         return False
-    return _matches(path[len(base) :].lstrip("/").split("/"), pattern)
+    return matches(path[len(base) :].lstrip("/").split("/"), pattern)
 
 
 def table_folder(settings: InputSettings) -> Location | None:
@@ -102,9 +79,9 @@ def input_files(settings: InputSettings) -> InputFiles:
     walk = _Walk(pattern, settings)
     seen = list(walk.files(root, (), {_real(root)}))
     # A camera names its files so, as in _DSC0001.JPG, and Hugo its pages.
-    everything = [file for file, parts in seen if _matches(list(parts), pattern, underscores=True)]
-    data = [file for file, parts in seen if _matches(list(parts), pattern)]
-    named = {file for file in everything if _is_named_by(pattern, file.name)}
+    everything = [file for file, parts in seen if matches(list(parts), pattern, underscores=True)]
+    data = [file for file, parts in seen if matches(list(parts), pattern)]
+    named = {file for file in everything if is_named_by(pattern, file.name)}
     if format is None:
         files = [*named.intersection(data), *_data_files([file for file in data if file not in named])]
         format = _media_format(files or everything, only=bool(files))
@@ -123,7 +100,7 @@ def input_files(settings: InputSettings) -> InputFiles:
 
 
 def missing(file: Location) -> InputRefused:
-    near = "" if _is_web(file) else did_you_mean(file.name, file.parent.list())
+    near = "" if is_web(file) else did_you_mean(file.name, file.parent.list())
     return InputRefused(f"{file}: there is no such file or folder.{near or ' Check the path of input.'}")
 
 
@@ -133,7 +110,7 @@ def _resolve(settings: InputSettings) -> tuple[Location, list[str] | None]:
     A pattern is a list of path segments. It always ends with `**`, so that a folder that matches is read whole.
     """
     root = Location.of(settings.path, settings.storage_options)
-    if _is_web(root):
+    if is_web(root):
         return root, None
     root = replace(root, path=root.path.rstrip("/") or "/")
     pattern: list[str] = []
@@ -182,7 +159,7 @@ class _Walk:
                 yield from self.files(entry, path, above | {_real(entry)})
 
     def _may_match(self, path: tuple[str, ...]) -> bool:
-        return _matches(list(path), self._pattern, partly=True, underscores=self._underscores)
+        return matches(list(path), self._pattern, partly=True, underscores=self._underscores)
 
     def _own_names(self, folder: Location, names: Collection[str], depth: int) -> Collection[str]:
         layout = layouts.layout_of(folder, names)
@@ -195,44 +172,6 @@ class _Walk:
         if layout is None or (is_chosen_by_glob and layout in (layouts.DATASET_DICT, layouts.DATASET_CACHE)):
             return names
         raise layouts.not_loose_files(folder, layout)
-
-
-def _matches(parts: list[str], pattern: list[str], *, partly: bool = False, underscores: bool = False) -> bool:
-    """Whether a path matches. With `partly`, whether something under it could. `underscores` hide no name."""
-    if not parts:
-        return partly or pattern in ([], ["**"])
-    if not pattern:
-        return False
-    matches = partial(_matches, partly=partly, underscores=underscores)
-    name, wanted = parts[0], pattern[0]
-    is_hidden = _is_hidden(name, underscores)
-    if wanted == "**":
-        return matches(parts, pattern[1:]) or (not is_hidden and matches(parts[1:], pattern))
-    # As in a shell, a pattern reaches a hidden name only by spelling out its first character.
-    if name.endswith(_OUR_OWN) or (is_hidden and name[0] != wanted[0]):
-        return False
-    return _fits(name, wanted) and matches(parts[1:], pattern[1:])
-
-
-def _is_hidden(name: str, underscores: bool) -> bool:
-    if name.startswith((".", "~$")) or name.endswith(_OUR_OWN) or name in _OURS_IN_A_FOLDER:
-        return True
-    # Spark names a partition of a column _x as _x=1.
-    return name.startswith("_") and "=" not in name and not underscores
-
-
-def _fits(name: str, wanted: str) -> bool:
-    """Extensions match in any case."""
-    lowered = stem(name) + name[len(stem(name)) :].lower()
-    return name == wanted or fnmatchcase(name, wanted) or fnmatchcase(lowered, wanted)
-
-
-def _is_named_by(pattern: list[str], name: str) -> bool:
-    """Whether a glob such as `*.dat` spells out how the name ends. Such a file is meant, whatever its extension."""
-    if len(pattern) < 2:
-        return False
-    last = pattern[-2]
-    return not last.endswith("*") and _fits(name, last)
 
 
 def _data_files(files: list[Location]) -> list[Location]:
@@ -259,12 +198,6 @@ def _media_format(files: list[Location], *, only: bool = True) -> str | None:
     return None if any(stem(file.name).lower() != "readme" for file in documents) else found[0]
 
 
-def _split(name: str) -> tuple[str, str]:
-    """The stem and the format's extension."""
-    base, last = posixpath.splitext(name)
-    return posixpath.splitext(base) if last.lower() in _COMPRESSIONS else (base, last)
-
-
 def _natural(file: Location) -> tuple[list[list[str | int]], str]:
     pieces = [re.split(r"([0-9]+)", part) for part in file.path.split("/")]
     return [[int(piece) if index % 2 else piece for index, piece in enumerate(part)] for part in pieces], file.path
@@ -272,7 +205,3 @@ def _natural(file: Location) -> tuple[list[list[str | int]], str]:
 
 def _real(location: Location) -> str:
     return os.path.realpath(location.path) if location.is_local else location.path
-
-
-def _is_web(location: Location) -> bool:
-    return location.path.startswith(("http://", "https://"))

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from rowmill.data.memory.base import Reading
 from rowmill.data.memory.kinds import kind_of
-from rowmill.data.options import refuse_other_options
 from rowmill.data.readers.base import RowGroup
+from rowmill.data.refusals import refuse_other_options
 from rowmill.errors import InputRefused
 from rowmill.job.settings import InputSettings
 
