@@ -53,7 +53,6 @@ def test_what_would_be_ignored_is_refused(run, fields, message):
         ({"architectures": ["Dinov2Model"]}, {}, "set engine to transformers"),
         ({"architectures": ["ViTForImageClassification"]}, {"mode": "classify"}, "set engine to transformers"),
         ({"architectures": ["CLIPModel"], "vision_config": {}}, {"mode": "classify"}, "not trained to classify images"),
-        ({"architectures": ["BertModel"]}, {"mode": "rerank", "query": "a", "image_column": None}, "has no head"),
     ],
 )
 def test_vllm_is_not_started_for_a_model_that_it_would_misuse(run, monkeypatch, config, fields, message):
@@ -62,5 +61,5 @@ def test_vllm_is_not_started_for_a_model_that_it_would_misuse(run, monkeypatch, 
     model.mkdir()
     (model / "config.json").write_text(json.dumps(config))
     with pytest.raises(BadJob, match=message):
-        run([{"image": RED, "input": "text"}], url=None, engine="vllm", model=model, **FIELDS | fields)
+        run([{"image": RED}], url=None, engine="vllm", model=model, **FIELDS | fields)
     assert vllm.starts == []

@@ -1,9 +1,12 @@
 """Mode rerank against a server, whose score here is the document's length."""
 
+import json
+
 import pytest
 from aiohttp import web
 
 import rowmill
+from support.fake_vllm import FakeVllm
 from support.rows import read_rows
 from support.server import error
 
@@ -73,6 +76,21 @@ def test_steps_score_a_list_of_candidates_and_keep_the_best(run):
     ]
     run([{"question": "q", "found": ["a", "ccc", "bb"]}], prompt=None, steps=steps)
     assert (run.rows[0]["score"], run.rows[0]["best"]) == ([1, 3, 2], "ccc")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "message"),
+    [("BertModel", "has no head"), ("Qwen3ForSequenceClassification", r"Set engine_options\.chat_template")],
+)
+def test_vllm_is_not_started_for_a_model_that_it_would_score_otherwise(run, monkeypatch, architecture, message):
+    vllm, model = FakeVllm(run.folder / "vllm"), run.folder / "model"
+    monkeypatch.setenv("ROWMILL_VLLM", vllm.env["ROWMILL_VLLM"])
+    model.mkdir()
+    (model / "config.json").write_text(json.dumps({"architectures": [architecture], "num_labels": 1}))
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(rowmill.BadJob, match=message):
+        run(ROWS, url=None, engine="vllm", model=model, **FIELDS)
+    assert vllm.starts == []
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ LONG = "The river turns the wheel, and the wheel turns the stones. " * 60
 
 
 def engine(name, model, **fields):
-    return engine_of(Job(input="unused.csv", model=model, **fields), Model(name, model))
+    return engine_of(Job(input="unused.csv", model=model, **fields), Model(name, model, chat=False))
 
 
 def test_vllm_and_a_server_score_as_cross_encoder_does():

@@ -111,8 +111,8 @@ class WhisperTranscriber(Transcriber):
         special = set(tokenizer.all_special_ids)
         results: list[Reply | RowError] = []
         for samples, ids in zip(segments, written.tolist(), strict=True):
-            tokens = [token for token in ids if token not in special]
-            if ids[-1] == tokenizer.eos_token_id:
+            if tokenizer.eos_token_id in ids:
+                tokens = [token for token in ids[: ids.index(tokenizer.eos_token_id)] if token not in special]
                 text = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
                 results.append(Reply(Transcript(text), _frames(samples), len(tokens)))
             else:

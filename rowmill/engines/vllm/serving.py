@@ -105,6 +105,11 @@ def _rerank(settings: EngineSettings, model: Model, target: Target) -> Serving:
     # Given a model for embeddings, vLLM would answer with their cosine.
     with _reading_files_of(model):
         activation = activation_of(model, _config(settings, model), hub_token(settings))
+    if model.chat and "chat_template" not in settings.given_options:
+        raise BadJob(
+            f"{model.name} has a chat template, and vLLM writes a pair with one only when it is told to. "
+            "Set engine_options.chat_template to the template that the model was trained to score with."
+        )
     return Serving({"runner": "pooling"}, CrossEncoderCodec(settings.requests, target, activation))
 
 
