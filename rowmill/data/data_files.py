@@ -34,7 +34,7 @@ def from_data_files(
     with TableWriter(folder) as writer:
         for file in found.files:
             name = relative_name(file, found.root)
-            added = path_columns(name, settings.options.source_column)
+            added = path_columns(name, settings, columns)
             own = [column for column in columns if match_column(column, list(added)) is None] or columns
             source = Source(file, settings, own, writer.folder, sampling=limit is not None)
             try:

@@ -1,6 +1,6 @@
 """The columns that a file's path gives its rows: Hive partitions, as in `lang=en/`, and the source column."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from urllib.parse import unquote
 
@@ -8,10 +8,12 @@ import pyarrow as pa
 
 from rowmill._util import jsontext
 from rowmill._util.files import Location
-from rowmill.data.file_names import file_name
+from rowmill.data.file_names import extension, file_name
 from rowmill.data.names import match_column
+from rowmill.data.readers import EXTENSIONS
 from rowmill.data.readers.base import JsonRows, RowGroup
 from rowmill.errors import InputRefused
+from rowmill.job.settings import InputSettings
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -27,8 +29,14 @@ def partition_values(name: str) -> dict[str, str | None]:
     return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs if key}
 
 
-def path_columns(name: str, source_column: str | None) -> dict[str, str | None]:
-    return partition_values(name) | ({source_column: name} if source_column else {})
+def path_columns(name: str, settings: InputSettings, wanted: Sequence[str]) -> dict[str, str | None]:
+    """`wanted` are the columns that the job names."""
+    values, source_column = partition_values(name), settings.options.source_column
+    format = settings.options.format or EXTENSIONS.get(extension(name))
+    # A folder such as day=1 is often only where a file of requests is kept, and a server must not be sent `day`.
+    if settings.sends_whole_rows and format not in ("parquet", "arrow"):
+        values = {key: value for key, value in values.items() if match_column(key, wanted)}
+    return values | ({source_column: name} if source_column else {})
 
 
 def refuse_hidden_source(row_group: RowGroup, source_column: str | None, name: str) -> None:

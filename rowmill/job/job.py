@@ -69,7 +69,7 @@ class Job(Section):
     input: str = Field(min_length=1)
     """A file, folder or glob, local or any fsspec URL; a Delta table; a Hugging Face dataset; or a database's URL."""
     output: str | None = None
-    """A .parquet, .jsonl, .csv or .tsv file, a folder, or a database's URL. Default for one file: <stem>_output.jsonl."""  # noqa: E501
+    """A .parquet, .jsonl, .csv or .tsv file, a folder or a database. Default for one file: <stem>_output.jsonl."""
     model: str | None = None
     """A Hugging Face name, a local folder, or the name that a server knows. On engine python: module:function."""
     prompt: str | None = None

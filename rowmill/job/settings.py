@@ -32,6 +32,8 @@ class InputSettings:
     allow_empty: bool = False
     any_column_may_be_used: bool = False
     """Whether the job may read columns that it does not name, as a function can."""
+    sends_whole_rows: bool = False
+    """Whether a column that the job does not name would change its requests."""
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property

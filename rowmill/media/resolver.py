@@ -17,8 +17,8 @@ from rowmill.data import input_folder
 from rowmill.errors import EngineDown, RowError, StorageError
 from rowmill.job.settings import ImageSettings, InputSettings
 from rowmill.media.data_urls import from_data_url, is_data_url
-from rowmill.media.image_sources import Sources, is_web, read_file
 from rowmill.media.medium import Medium, shown
+from rowmill.media.sources import Sources, is_web, read_file
 
 
 class File(NamedTuple):

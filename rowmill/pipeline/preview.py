@@ -59,7 +59,7 @@ def preview(job: Job, options: RunOptions, show: int) -> Preview:
             checks=list(manifest.checks["input"]),
             tokens=only.tokens if only else None,
             advice=only.advice if only else None,
-            output=str(targets.output) if targets else None,
+            output=str(targets) if targets else None,
             steps=steps,
         )
 

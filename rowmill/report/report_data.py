@@ -115,6 +115,7 @@ class ReportData:
         models = {step["name"]: step["model"] for step in manifest.get("steps", ()) if step["model"]}
         facts = {
             "Input": job["input"],
+            "Read": _part_read(job["input_options"], manifest.get("input", {}).get("version")),
             "Output": self.output,
             "Store": manifest["store"]["path"],
             "Model": "; ".join(f"{name}: {_model(one)} on {one['engine']}" for name, one in models.items())
@@ -148,3 +149,8 @@ def _broken(check: dict[str, Any]) -> str:
 
 def _server(server: dict[str, Any]) -> str:
     return f"{Server(server['urls'], server['model_roots'])}: {count(server['answers'], 'answer')}"
+
+
+def _part_read(options: dict[str, Any], version: str | int | None) -> str:
+    chosen = {name: options.get(name) for name in ("table", "query", "config", "split")} | {"version": version}
+    return ", ".join(f"{name} {value}" for name, value in chosen.items() if value is not None)

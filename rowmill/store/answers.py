@@ -17,6 +17,8 @@ class Answer(NamedTuple):
     - generate with choices: JSON, `{"label": text, "probabilities": [...], "mass": number}`, and token details
     - classify: JSON, `{"label": text, "logits": [...], "probabilities": [...]}`
     - embed: little-endian float32 values
+    - rerank: a JSON number
+    - transcribe: a JSON string
     - predict: JSON, `{output name: this row's value, ...}`
     - raw: the server's JSON reply
     """

@@ -67,7 +67,7 @@ def sent(data, tmp_path):
 
 @pytest.fixture
 def web(monkeypatch):
-    monkeypatch.setattr("rowmill.media.image_sources.WEB_PAUSES", (0, 0))
+    monkeypatch.setattr("rowmill.media.sources.WEB_PAUSES", (0, 0))
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
