@@ -3,14 +3,15 @@
 import hashlib
 import json
 import re
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import datasets
 import pytest
-from huggingface_hub import HfFileSystem, constants
+from huggingface_hub import HfFileSystem
+
+from support.hub import serving_as_the_hub
 
 NAME = "shop/reviews"
 _API = re.compile(rf"/api/datasets/{NAME}(?:/(?P<verb>revision|tree|paths-info)/(?P<revision>[^/]+)/?(?P<path>.*))?")
@@ -80,13 +81,7 @@ def dataset_hub(cache):
         def log_message(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as patch:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        patch.setattr(constants, "ENDPOINT", url)
-        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        patch.setattr(constants, "HF_HUB_CACHE", str(cache))
-        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with serving_as_the_hub(Handler, cache) as url, pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_ENDPOINT", url)
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
         patch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
@@ -97,5 +92,4 @@ def dataset_hub(cache):
         try:
             yield hub
         finally:
-            server.shutdown()
             HfFileSystem.clear_instance_cache()

@@ -55,7 +55,14 @@ def fake_hub(cache):
         def log_message(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as patch:
+    with serving_as_the_hub(Handler, cache):
+        yield hub
+
+
+@contextmanager
+def serving_as_the_hub(handler, cache):
+    """Yields its URL."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, pytest.MonkeyPatch.context() as patch:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         patch.setattr(constants, "ENDPOINT", url)
@@ -63,6 +70,6 @@ def fake_hub(cache):
         patch.setattr(constants, "HF_HUB_CACHE", str(cache))
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         try:
-            yield hub
+            yield url
         finally:
             server.shutdown()
