@@ -12,6 +12,7 @@ from rowmill.errors import RowError
 from rowmill.media.medium import AUDIO, shown
 
 if TYPE_CHECKING:
+    from av import AudioFrame
     from av.container import InputContainer
 
 RATE = 16_000
@@ -24,6 +25,10 @@ _STATE_THEIR_LENGTH = {"aiff", "flac", "mov", "matroska"}
 _SLACK_SECONDS, _SLACK_BYTES = 1.0, 1024
 # A program that writes WAV to a pipe does not know the size, and gives about 2 or 4 GB.
 _UNKNOWN_WAV_SIZE = 0x7F00_0000
+_TAGS, _MOST_AFTER_A_WAV = (b"ID3", b"TAG", b"APETAGEX"), 64 * 1024
+# Half a second at 128 kbit/s.
+_MOST_SKIPPED_BYTES = 8 * 1024
+_LEAST_ENERGY_OF_A_MIX = 0.01
 
 
 @contextmanager
@@ -31,9 +36,8 @@ def opened(content: bytes, name: str) -> Iterator["InputContainer"]:
     """Reads only the header. A failure to decode the rest, inside the block, is a RowError too."""
     import av
 
-    stated = int.from_bytes(content[4:8], "little") if content.startswith(b"RIFF") else 0
-    if len(content) + _SLACK_BYTES < stated < _UNKNOWN_WAV_SIZE:
-        raise _broken(name, f"is cut short: it has {len(content):,} of its {stated + 8:,} bytes")
+    if content.startswith(b"RIFF"):
+        _check_wav_size(content, name)
     try:
         container = av.open(io.BytesIO(content), "r", options={"format_whitelist": _DEMUXERS}, metadata_errors="ignore")
     except (av.FFmpegError, ValueError, OSError):
@@ -53,16 +57,17 @@ def decode(content: bytes, name: str) -> Iterator[np.ndarray]:
 
     with opened(content, name) as container:
         seconds = end = 0.0
-        frames = container.decode(audio=0)
+        frames = _frames(container)
         # A resampler takes one kind of frame, and files that were joined may have several.
         for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-            resampler = av.AudioResampler("s16", "mono", RATE)
+            # FFmpeg's own mix takes channels for a cinema's, and so drops the third of three or the fourth of six.
+            resampler = av.AudioResampler("s16", rate=RATE)
             for frame in alike:
                 length = frame.samples / frame.sample_rate
                 seconds += length
                 end = max(seconds, (frame.time or 0) + length)
-                yield from (out.to_ndarray()[0] for out in resampler.resample(frame))
-            yield from (out.to_ndarray()[0] for out in resampler.resample(None))
+                yield from map(_mixed, resampler.resample(frame))
+            yield from map(_mixed, resampler.resample(None))
         if not seconds:
             raise _broken(name, "holds no samples")
         if end + _SLACK_SECONDS < (stated := _stated_seconds(container, content)):
@@ -83,6 +88,43 @@ def from_wav(content: bytes) -> np.ndarray:
     from scipy.io import wavfile
 
     return wavfile.read(io.BytesIO(content))[1]
+
+
+def _check_wav_size(content: bytes, name: str) -> None:
+    """FFmpeg reads up to the end of the file or to the size in its header, and says nothing if the two differ."""
+    stated = int.from_bytes(content[4:8], "little") + 8
+    if not _SLACK_BYTES < stated < _UNKNOWN_WAV_SIZE:
+        return
+    if len(content) + _SLACK_BYTES < stated:
+        raise _broken(name, f"is cut short: it has {len(content):,} of its {stated:,} bytes")
+    after = content[stated : stated + _MOST_AFTER_A_WAV].lstrip(b"\0")
+    if len(content) > stated + _MOST_AFTER_A_WAV and after and not after.startswith(_TAGS):
+        raise _broken(name, f"has {len(content):,} bytes, but its header counts only {stated:,}")
+
+
+def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
+    """Passes over a little that is not sound in an MP3, such as padding, or the tags between files that were joined."""
+    import av
+
+    may_skip = _MOST_SKIPPED_BYTES if container.format.name == "mp3" else 0
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if (may_skip := may_skip - packet.size) <= 0:
+                raise
+
+
+def _mixed(frame: "AudioFrame") -> np.ndarray:
+    """The mean of its channels, or the loudest where they cancel out, as with a microphone wired the wrong way."""
+    interleaved = frame.to_ndarray()[0]
+    if frame.layout.nb_channels == 1:
+        return interleaved
+    channels = interleaved.reshape(-1, frame.layout.nb_channels).T.astype(np.float32, order="C")
+    mix, energies = channels.mean(axis=0), (channels**2).sum(axis=1)
+    if mix @ mix < _LEAST_ENERGY_OF_A_MIX * energies.mean():
+        mix = channels[energies.argmax()]
+    return mix.round().astype(np.int16)
 
 
 def _stated_seconds(container: "InputContainer", content: bytes) -> float:

@@ -75,7 +75,10 @@ class Resolver(ABC):
         if isinstance(value, bytes):
             return self._save(value, "the cell's content")
         if not isinstance(value, str):
-            raise self.medium.error("broken", f"{shown(repr(value))} is not a path, a URL, a data URL or bytes.")
+            raise self.medium.error(
+                "broken",
+                f"{shown(repr(value))} is not a path, a URL, a data URL or bytes. Give a file, not its decoded values.",
+            )
         if is_data_url(value):
             return self._save(from_data_url(value, self.medium), "the data URL")
         outcome = self._ahead.get(value) or self._outcome(value)
@@ -85,12 +88,22 @@ class Resolver(ABC):
 
     def _outcome(self, reference: str) -> File | RowError:
         try:
-            return self._from_reference(reference)
+            return self._as_written_or_stripped(reference)
         except UnicodeError:
             return self.medium.error("missing", f"{shown(reference)} is not a path.")
         except RowError as error:
             # A new one, since its traceback holds the file's content.
             return RowError(*error.failure)
+
+    def _as_written_or_stripped(self, reference: str) -> File:
+        """Spaces around a path are usually stray, but a folder can hold both `a.wav` and ` a.wav`."""
+        if reference != reference.strip() and not is_web(reference.lstrip()):
+            try:
+                return self._from_reference(reference)
+            except RowError as error:
+                if error.failure.kind == f"broken {self.medium.name}":
+                    raise
+        return self._from_reference(reference.strip())
 
     def _read_reference(self, reference: str) -> File:
         reference.encode()
@@ -157,7 +170,9 @@ def _several(cell: Any) -> list[Any]:
 def _unwrapped(value: Any) -> Any:
     if isinstance(value, dict) and value.keys() & {"bytes", "path"}:
         value = value.get("bytes") or value.get("path")
-    return value.strip() if isinstance(value, str) else value
+    if isinstance(value, str) and (value.isspace() or is_data_url(value.lstrip())):
+        return value.strip()
+    return value
 
 
 def _digest(content: bytes) -> str:

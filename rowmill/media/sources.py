@@ -19,6 +19,7 @@ from rowmill.media.medium import Medium, shown
 
 WEB_TIMEOUT = 30
 WEB_PAUSES: tuple[float, ...] = (0.5, 2)
+_SLOWEST_BYTES_A_SECOND = 2**18
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _ALIASES = {"s3a": "s3", "gcs": "gs"}
 
@@ -124,8 +125,11 @@ def _read_reply(reply: Any, url: str, medium: Medium) -> bytes:
     content = bytearray()
     while len(content) <= medium.max_bytes and (piece := reply.read1(2**20)):
         content += piece
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline + len(content) / _SLOWEST_BYTES_A_SECOND:
             raise TimeoutError("timed out")
+    # `read1` takes a dropped connection for the end, and half of an Ogg or MP3 file still plays.
+    if reply.length and len(content) <= medium.max_bytes:
+        raise ConnectionError(f"the reply ended after {len(content):,} of its {len(content) + reply.length:,} bytes")
     return medium.within_limit(bytes(content), url)
 
 

@@ -107,7 +107,9 @@ def render_text(prompter: Prompter, row: dict[str, Any], mode: str) -> str | Non
     if is_blank(text):
         return None
     if not isinstance(text, str):
-        raise RowError(INVALID_INPUT, f"mode {mode} takes text, not a list")
+        raise RowError(
+            INVALID_INPUT, f"mode {mode} takes text, not a list. Give each item a row, as with an explode step."
+        )
     return text
 
 

@@ -1,5 +1,6 @@
 """A score for how well each text answers its query."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,10 @@ class Rerank(Mode):
         if not self.columns:
             example = f"{{{{ {(schema.names or ['text'])[-1]} }}}}"
             raise BadJob(f"query and prompt use no column, so every row would ask the same. Put in one, as {example}.")
+        sides = zip(("query", "prompt"), (settings.query, settings.prompt), self._prompters, strict=True)
+        for field, text, prompter in sides:
+            if isinstance(text, str) and not prompter.columns:
+                _refuse_column_taken_for_text(field, text, schema)
         self.key_settings = {"truncate": True} if settings.requests.truncate else {}
         self.fields = [pa.field(settings.output_column, pa.float64())]
 
@@ -63,3 +68,15 @@ class Rerank(Mode):
 
     def describe_request(self, body: bytes) -> list[tuple[str, str]]:
         return describe_prompt(body)
+
+
+def _refuse_column_taken_for_text(field: str, text: str, schema: pa.Schema) -> None:
+    """Either side may be fixed, so `question` or `{question}` would be scored as it stands."""
+    meant = {name.strip().casefold() for name in (text, *re.findall(r"\{([^{}]+)\}", text))}
+    for column in schema.names:
+        if column.strip().casefold() in meant:
+            use = column if column.isidentifier() else f'row["{column}"]'
+            raise BadJob(
+                f"{field}: it names the column {column}, but as plain text, which is the same for every row. "
+                f'Write {{{{ {use} }}}} for the column, or {{{{ "{column}" }}}} for the word.'
+            )

@@ -198,7 +198,9 @@ def _refuse_nothing_to_ask(table: Table, rendered: Rendered, input_name: str, se
         first = f"{table.place(row)}: {failure}"
     if not rendered.requests and table.rows and not settings.is_one_of_steps:
         cause = f"The first is {first}" if first else "The columns that the job uses are empty in every row"
-        raise InputRefused(f"{input_name}: there is no row to ask. {cause}. Fix the input or the job.")
+        raise InputRefused(
+            f"{input_name}: there is no row to ask. {cause.removesuffix('.')}. Fix the input or the job."
+        )
     if settings.may_fail:
         return
     if rendered.failed and float(table.least_failed_share(rendered.failed)) > settings.max_failed_fraction:

@@ -48,8 +48,8 @@ def test_a_row_that_lacks_either_side_is_empty(run):
 
 
 def test_either_side_may_be_the_same_for_all_rows(run):
-    run(ROWS, **FIELDS | {"query": "fixed"})
-    assert run.answers == [7, 2]
+    run(ROWS, **FIELDS | {"query": '{{ "question" }}'})
+    assert (run.server.bodies[0]["query"], run.answers) == ("question", [7, 2])
     run(ROWS, prompt="fixed", **FIELDS)
     assert run.answers == [5, 5]
 
@@ -100,6 +100,8 @@ def test_vllm_is_not_started_for_a_model_that_it_would_score_otherwise(run, monk
         ({"query": "{{ questoin }}"}, "the query uses {{ questoin }}.*Did you mean question"),
         ({"query": "{{ question"}, "query, line 1"),
         ({"query": "a", "prompt": "b"}, "query and prompt use no column"),
+        ({"query": "question"}, "query: it names the column question.*Write {{ question }}"),
+        ({"prompt": "Passage: {Text}"}, "prompt: it names the column text"),
         ({"mode": "generate"}, "query has no effect in mode generate"),
         ({"prompt": None, "steps": [{"name": "a"}]}, "query has no effect beside steps"),
         ({"batch": True}, "Batch APIs do not take mode rerank"),

@@ -4,8 +4,10 @@ import base64
 import io
 import subprocess
 import sys
+import threading
 from collections import Counter
 from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import cycle
 
 import numpy as np
@@ -147,6 +149,51 @@ def test_formats_are_decoded_and_those_that_are_cut_short_fail(transcribe, run):
     assert all(row["output_error"].startswith(f"broken audio: {run.folder}/half-") for row in run.rows[7:])
 
 
+def test_joined_mp3_files_are_read_whole_and_much_damage_is_not_passed_over(transcribe, run):
+    mp3 = encoded(TWO, "mp3", "libmp3lame")
+    transcribe({"joined.mp3": mp3 * 2, "padded.mp3": mp3 + bytes(3000), "hole.mp3": mp3 + bytes(50_000) + mp3})
+    assert run.answers == ["4s", "2s", None]
+
+
+def test_a_wav_whose_header_leaves_sound_out_fails(transcribe, run):
+    transcribe({"unclosed.wav": ONE + noise(3).tobytes(), "tagged.wav": ONE + b"ID3" + noise(3).tobytes()})
+    assert run.answers == [None, "1s"] and "its header counts only 32,044" in run.rows[0]["output_error"]
+
+
+@pytest.mark.parametrize(
+    ("gains", "mixed"), [([0, 0, 3], 1), ([0, 0, 0, 6, 0, 0], 1), ([1] * 9, 1), ([2, 4], 3), ([1, -1], 1)]
+)
+def test_no_channel_is_lost_in_the_mix(transcribe, run, gains, mixed):
+    file = io.BytesIO()
+    wavfile.write(file, RATE, np.outer(noise(1), gains).astype(np.int16))
+    transcribe({"a.wav": file.getvalue()})
+    np.testing.assert_array_equal(samples_of(run.server.bodies[0]["file"]), noise(1) * mixed)
+
+
+def test_a_download_that_breaks_off_is_not_transcribed_in_part(run, monkeypatch):
+    ogg = encoded(wav(noise(4)), "ogg", "libopus")
+    lengths = iter([len(ogg) // 2, len(ogg)])
+
+    class Dropping(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(ogg), ogg[: next(lengths)]))
+
+    monkeypatch.setattr("rowmill.media.sources.WEB_PAUSES", (0,))
+    run.server.fault = length_of
+    with HTTPServer(("127.0.0.1", 0), Dropping) as site:
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        run([{"audio": f"http://127.0.0.1:{site.server_port}/a.ogg"}], image_access={"web": True}, **FIELDS)
+        site.shutdown()
+    assert run.answers == ["4s"]
+
+
+def test_a_space_before_a_path_is_stray_only_if_no_file_has_it(transcribe, run):
+    transcribe({"a.wav": ONE, " a.wav": TWO})
+    assert run.answers == ["1s", "2s"]
+    run([{"audio": cell} for cell in ("  a.wav ", f" {run.folder}/a.wav", " ")], **FIELDS)
+    assert run.answers == ["1s", "1s", None]
+
+
 def test_a_bad_cell_fails_its_own_row_with_the_cause(run, tmp_path_factory):
     run.server.fault = length_of
     outside = tmp_path_factory.mktemp("outside")
@@ -237,3 +284,8 @@ def test_no_engine_or_mode_imports_the_extra():
         subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print('av' in sys.modules)"])
         == b"False\n"
     )
+
+
+def test_samples_in_place_of_a_file_are_refused_with_the_remedy(run):
+    with pytest.raises(rowmill.RowmillError, match=r"Give a file, not its decoded values\. Fix the input"):
+        run([{"audio": {"array": [0.1], "sampling_rate": RATE}}], **FIELDS)

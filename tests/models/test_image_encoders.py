@@ -108,3 +108,8 @@ def test_a_text_model_and_an_unknown_processor_option_are_refused(encode, encode
         encode(encoder, "embed")
     with pytest.raises(BadJob, match="processor has no option do_scale"):
         encode(untrained("vit", **SMALL_VISION)[0], "embed", engine_options={"mm_processor_kwargs": {"do_scale": 0}})
+
+
+def test_an_image_model_that_is_sent_text_names_image_column(encode, untrained):
+    with pytest.raises(BadJob, match=r"takes images and no text.*image_column"):
+        encode(untrained("vit", **SMALL_VISION)[0], "embed", ["a.png"], image_column=None, input_column="image")

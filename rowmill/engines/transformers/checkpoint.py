@@ -45,7 +45,7 @@ class Checkpoint:
         if options.dtype == "auto" and self.device.type == "cpu":
             self._weight_settings["dtype"] = "float32"  # Few CPUs are quick at half precision.
         self.config = self.read(AutoConfig)
-        self.tokenizer: Any = self.read(AutoTokenizer) if reads_text else None
+        self.tokenizer: Any = self._read_tokenizer() if reads_text else None
 
     def read(self, auto_class: Any, **settings: Any) -> Any:
         return auto_class.from_pretrained(self.name, **self._source, **settings)
@@ -141,6 +141,16 @@ class Checkpoint:
         table = getattr(getattr(self.network.base_model, "embeddings", None), "position_embeddings", None)
         pad_token = getattr(table, "padding_idx", None)
         return positions if pad_token is None else positions - pad_token - 1
+
+    def _read_tokenizer(self) -> Any:
+        try:
+            return self.read(AutoTokenizer)
+        except Exception as error:  # For a model that has none, transformers advises installing sentencepiece.
+            if hasattr(self.config, "num_channels") and not hasattr(self.config, "vocab_size"):
+                raise BadJob(
+                    f"{self.name} takes images and no text. Use mode classify or embed, with image_column."
+                ) from error
+            raise
 
     def _read_trained(self, auto_class: Any, purpose: str, unused: tuple[str, ...], **settings: Any) -> Any:
         network, report = self.read(auto_class, output_loading_info=True, **settings)
