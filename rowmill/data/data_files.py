@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from rowmill.data.cells import no_rows
-from rowmill.data.file_columns import path_columns, refuse_hidden_source, relative_name, with_columns
+from rowmill.data.file_columns import path_columns, relative_name, with_path_columns
 from rowmill.data.file_names import extension, file_name
 from rowmill.data.input_files import InputFiles, missing
 from rowmill.data.names import match_column
@@ -72,8 +72,8 @@ def _add_file(
             starts_a_later_file = number == 0 and writer.rows > 0
             if starts_a_later_file and source.has_header and isinstance(whole.rows, pa.Table):
                 _refuse_a_row_as_header(whole.rows.column_names, writer.columns, source)
-            refuse_hidden_source(whole, settings.options.source_column, name)
-            for row_group in with_columns(whole, added).batches(None if limit is None else limit - writer.rows):
+            rows = with_path_columns(whole, added, name, settings)
+            for row_group in rows.batches(None if limit is None else limit - writer.rows):
                 if not settings.mark_invalid:
                     refuse_broken(row_group, source.place)
                 writer.add(with_failures(row_group, lambda line: f"{name} {source.unit} {line}"))

@@ -32,32 +32,37 @@ def partition_values(name: str) -> dict[str, str | None]:
 def path_columns(name: str, settings: InputSettings, wanted: Sequence[str]) -> dict[str, str | None]:
     """`wanted` are the columns that the job names."""
     values, source_column = partition_values(name), settings.options.source_column
-    format = settings.options.format or EXTENSIONS.get(extension(name))
-    # A folder such as day=1 is often only where a file of requests is kept, and a server must not be sent `day`.
-    if settings.sends_whole_rows and format not in ("parquet", "arrow"):
-        values = {key: value for key, value in values.items() if match_column(key, wanted)}
+    # A folder such as day=1 or output=v2 is often only where a text file is kept. A server must not be sent `day`.
+    if not _is_columnar(name, settings):
+        values = {key: value for key, value in values.items() if not match_column(key, settings.added_columns)}
+        if settings.sends_whole_rows:
+            values = {key: value for key, value in values.items() if match_column(key, wanted)}
     return values | ({source_column: name} if source_column else {})
 
 
-def refuse_hidden_source(row_group: RowGroup, source_column: str | None, name: str) -> None:
-    rows = row_group.rows
-    if source_column:
-        keys = rows.column_names if isinstance(rows, pa.Table) else {key for one in rows.records for key in one}
-        if taken := match_column(source_column, [*keys, *partition_values(name)]):
-            raise InputRefused(f"{name} has a column {taken} already. Set input_options.source_column to another name.")
-
-
-def with_columns(row_group: RowGroup, values: Mapping[str, str | None]) -> RowGroup:
-    """A row's own value wins over its folder's."""
+def with_path_columns(
+    row_group: RowGroup, values: Mapping[str, str | None], name: str, settings: InputSettings
+) -> RowGroup:
+    """A row's own value wins over its folder's. In a file that people type, so does one under another spelling."""
     rows = row_group.rows
     if not values:
         return row_group
+    own = rows.column_names if isinstance(rows, pa.Table) else list({key for one in rows.records for key in one})
+    source_column = settings.options.source_column
+    if source_column and (taken := match_column(source_column, [*own, *partition_values(name)])):
+        raise InputRefused(f"{name} has a column {taken} already. Set input_options.source_column to another name.")
+    if not _is_columnar(name, settings):
+        values = {key: value for key, value in values.items() if match_column(key, own) in (None, key)}
     if isinstance(rows, JsonRows):
         return replace(row_group, rows=_with_members(rows, values))
-    for name, value in values.items():
-        if name not in rows.column_names:
-            rows = rows.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(row_group)))
+    for key, value in values.items():
+        if key not in own:
+            rows = rows.append_column(key, pa.repeat(pa.scalar(value, pa.string()), len(row_group)))
     return replace(row_group, rows=rows)
+
+
+def _is_columnar(name: str, settings: InputSettings) -> bool:
+    return (settings.options.format or EXTENSIONS.get(extension(name))) in ("parquet", "arrow")
 
 
 def _with_members(rows: JsonRows, values: Mapping[str, str | None]) -> JsonRows:

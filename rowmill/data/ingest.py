@@ -5,6 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+
 from rowmill._util.files import Location
 from rowmill.data.connectors import table_input
 from rowmill.data.connectors.base import TableInput
@@ -67,6 +69,7 @@ def _from_table(
     with TableWriter(folder) as writer, closing(source.read(limit)) as batches:
         for rows in gathered(batches, limit):
             writer.columns.see_table(rows.slice(0, 0))  # Which is all that a table with no rows gives.
+            _refuse_undecodable(rows, writer.rows, settings.name)
             whole = RowGroup(rows, range(writer.rows + 1, writer.rows + 1 + len(rows)))
             for row_group in whole.batches(None if limit is None else limit - writer.rows):
                 writer.add(row_group)
@@ -77,6 +80,16 @@ def _from_table(
         return replace(writer.finish(), files=0, version=source.version)
 
 
+def _refuse_undecodable(rows: pa.Table, earlier: int, name: str) -> None:
+    """SQLite stores any bytes as text, and its driver passes them on."""
+    for column, cells in zip(rows.column_names, rows.columns, strict=True):
+        try:
+            cells.validate(full=True)
+        except pa.ArrowInvalid as error:
+            place = f"{name}: the column {column}, among rows {earlier + 1:,} to {earlier + len(rows):,}"
+            raise InputRefused(f"{place}, cannot be read: {error}. Correct the value, or cast it to bytes.") from None
+
+
 def _from_files(settings: InputSettings, folder: Path, limit: int | None, columns: list[str]) -> Table:
     found = input_files(settings)
     if found.format in ROW_FOR_EACH_FILE:
@@ -85,7 +98,9 @@ def _from_files(settings: InputSettings, folder: Path, limit: int | None, column
             raise missing(found.files[0])
         return from_each_file(found, settings, folder, limit)
     for_tables = {"table", "query", "config", "version", *([] if found.is_a_split else ["split"])}
-    refuse_other_options(settings, InputOptions.model_fields.keys() - for_tables, "read as files")
+    refuse_other_options(
+        settings, InputOptions.model_fields.keys() - for_tables, "files, with no splits or versions to choose from"
+    )
     # Prose reads as a table with a fault, or as one whose header is its first line.
     could_be_prose = not found.format and not any(map(_is_named_as_data, found.files))
     hint = suggestion(found.extensions) if could_be_prose else ""

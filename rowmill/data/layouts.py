@@ -1,6 +1,7 @@
 """Folders that are tables. Such a folder holds deleted, outdated and cached rows too, so its files are not its rows."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,7 @@ DATASET_CACHE = "a cache folder of Hugging Face datasets"
 _ICEBERG = "an Iceberg table"
 _HUDI = "a Hudi table"
 _LANCE = "a Lance dataset"
+_ICEBERG_METADATA = re.compile(r"(v\d+|\d{5,}-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?")
 
 # How each of the others becomes an Arrow stream.
 _STREAMS = {
@@ -33,7 +35,7 @@ def layout_of(folder: Location, names: Collection[str] | None = None) -> str | N
         return _HUDI
     if "_versions" in names and any(name.endswith(".manifest") for name in (folder / "_versions").list()):
         return _LANCE
-    if "metadata" in names and any(map(_is_iceberg_metadata, (folder / "metadata").list())):
+    if "metadata" in names and any(map(_ICEBERG_METADATA.fullmatch, (folder / "metadata").list())):
         return _ICEBERG
     if "dataset_dict.json" in names:
         return DATASET_DICT
@@ -84,11 +86,6 @@ def choose_split(splits: list[str], wanted: str | None, place: str) -> str:
         raise BadJob(f"{place}: its splits are {known}. Set input_options.split to one.")
     hint = did_you_mean(wanted, splits) or " Set input_options.split to one."
     raise BadJob(f"{place}: there is no split {wanted}, only {known}.{hint}")
-
-
-def _is_iceberg_metadata(name: str) -> bool:
-    """As in v3.metadata.json and 00003-<uuid>.gz.metadata.json."""
-    return name.removesuffix(".gz").endswith(".metadata.json") and name.lstrip("v")[:1].isdigit()
 
 
 def _listed(file: Location, key: str) -> list[Any]:

@@ -4,7 +4,7 @@ import re
 from datetime import datetime, timedelta
 from operator import attrgetter
 
-from rowmill._util.urls import cannot_hold_a_store
+from rowmill._util.urls import SQLITE, cannot_hold_a_store
 from rowmill.errors import BadJob
 from rowmill.job.job import Job
 
@@ -25,7 +25,7 @@ def with_steady_store(job: Job) -> Job:
     """The default store goes above the first dated folder: one that moved with the date would pay again each day."""
     if _NEAR_MISS.search(job.store or ""):
         raise BadJob("store: with a date in it, each day would pay again for every row. Take the date out.")
-    path = job.output or job.input
+    path = (job.output or job.input).removeprefix(SQLITE)
     first = _PLACEHOLDER.search(path)
     if job.store or first is None or cannot_hold_a_store(path):
         return job

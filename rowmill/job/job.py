@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from rowmill._util.secrets import redact_settings
+from rowmill._util.urls import is_malformed_postgresql
 from rowmill.job.cascade import Cascade, cheap_job
 from rowmill.job.checks import Checks
 from rowmill.job.choices import as_labels
@@ -335,6 +336,16 @@ class Job(Section):
         job = validate(values | {name: found.label for name, found in objects.items()})
         job._python_objects = objects
         return job
+
+    @field_validator("input", "output")
+    @classmethod
+    def _refuse_a_password_that_cannot_be_hidden(cls, given: str | None) -> str | None:
+        if given and is_malformed_postgresql(given):
+            raise ValueError(
+                "write PostgreSQL's URL as postgresql://host:port/database. Name the password in storage_options, "
+                "or percent-encode its characters such as # / ? @ [ ]."
+            )
+        return given
 
     @field_validator("output_schema", mode="before")
     @classmethod

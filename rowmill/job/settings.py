@@ -34,6 +34,8 @@ class InputSettings:
     """Whether the job may read columns that it does not name, as a function can."""
     sends_whole_rows: bool = False
     """Whether a column that the job does not name would change its requests."""
+    added_columns: tuple[str, ...] = ()
+    """Those that the job's steps will add."""
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property

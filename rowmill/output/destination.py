@@ -42,16 +42,17 @@ class Destination:
     is_sample: bool
     scratch: Path
 
-    def refuse_columns(self, names: list[str]) -> None:
-        """Raises BadJob if the output is a table that cannot have these. A sample is judged as the output would be."""
-        if self.targets and (table := (self.targets.variant_of or self.targets).table):
-            table.refuse_names(names)
+    def rehearse(self, names: list[str] | None) -> None:
+        """Raises BadJob or StorageError if the output is a table that these columns, or any, cannot replace."""
+        if self.targets and (table := self.targets.own_table):
+            table.rehearse(names)
 
     def prepare(self, table: Table, published: Table, mode: Mode | None) -> Output:
         records = formatted(published, self.settings, mode, self.scratch / "records")
         if self.targets is None:
             return Output(table, records)
-        self.refuse_columns(records.schema.names)
+        if self.targets.table:
+            self.targets.table.refuse_names(records.schema.names)
         # A table's rows are a file too: to keep if they are rejected, and for the manifest's digest.
         format, is_folder = ("parquet", False) if self.targets.table else (self.targets.format, self.targets.is_folder)
         exported = export(records, self.scratch / "files", format, self.settings.options, parts=is_folder)

@@ -11,7 +11,7 @@ from rowmill._util.access import allowed_mode, restrict
 from rowmill._util.files import Location
 from rowmill._util.locks import try_leasing
 from rowmill._util.secrets import redact
-from rowmill.data.layouts import DELTA, layout_of
+from rowmill.data.layouts import DELTA, layout_of, table_above
 from rowmill.errors import BadJob, StorageError
 from rowmill.output.targets import Targets
 
@@ -21,9 +21,10 @@ log = logging.getLogger(__name__)
 def refuse_unwritable(targets: Targets, report: Location) -> None:
     """Raises StorageError or BadJob, and leaves nothing behind, not even a folder."""
     _refuse_unwritable_files(targets, report)
-    # A sample is a trial of the output too.
-    if table := (targets.variant_of or targets).table:
-        table.refuse_unwritable()
+    if targets.own_table:
+        targets.own_table.refuse_unwritable()
+    if above := table_above(targets.output if targets.is_folder else targets.output.parent):
+        raise BadJob(f"output: {above[0]} is {above[1]}, whose readers would not see these rows. Name another place.")
     layout = layout_of(targets.output) if targets.is_folder else None
     if layout and not (layout == DELTA and targets.table):
         remedy = "To replace its rows, set output_options.format to delta." if layout == DELTA else "Name another."

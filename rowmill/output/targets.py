@@ -52,10 +52,13 @@ class Targets:
         if database := database_at(path, options.table, settings.storage_options, field="output"):
             if not options.table:
                 raise BadJob(f"output: {database.url} is a database. Set output_options.table to the table to replace.")
+            if options.format == "delta":
+                raise BadJob("output_options.format: it has no effect, since the output is a database. Leave it out.")
+            read = None if source.in_memory else addressed_table(source)
+            database.input = read if isinstance(read, SqlTable) else None
             output = database.stand_in(store)
-            return cls(
-                output, "sql", is_folder=False, store=store or Location.of(output.parent.path) / STORE, table=database
-            )
+            store = store or Location.of(output.parent.path) / STORE
+            return cls(output, "sql", is_folder=False, store=store, table=database)
         output = Location.of(path, settings.storage_options) if path else _default_output(source)
         format = None if path.endswith("/") else output_format(output.name)
         store = store or output.parent / STORE
@@ -69,6 +72,11 @@ class Targets:
     @property
     def url(self) -> str:
         return self.table.url if self.table else self.output.url
+
+    @property
+    def own_table(self) -> TableOutput | None:
+        """The job's, also for a sample, which is a trial of the output too."""
+        return (self.variant_of or self).table
 
     def __str__(self) -> str:
         """For messages."""
@@ -134,10 +142,10 @@ class Targets:
 
     def refuse_overlap(self, source: InputSettings, *, logs_payloads: bool) -> None:
         """The next run would otherwise read this one's output as input."""
-        database = None if source.in_memory else addressed_table(source)
-        if isinstance(database, SqlTable) and isinstance(self.table, SqlTable) and database.reads(self.table):
-            remedy = "Name another table. If they are two tables of one name, write each as schema.name."
-            raise BadJob(f"output: {self} would be replaced, and the input reads it. {remedy}")
+        if self.format == "delta" and not source.in_memory and would_read(source, self.example_file):
+            raise BadJob(
+                f"output: {self} is the input, or is inside it, and a run would replace its rows. Name another."
+            )
         files = [targets.example_file for targets in (self, self.variant("sample"), self.variant("rejected"))]
         files.append(self.store / "answers" / "model" / "0.parquet")
         if logs_payloads:

@@ -27,7 +27,7 @@ def preflight(
     assembly.metrics.compute(table)
     published = assembly.published(table)
     has_formatter = load_formatter(destination.settings, assembly.mode_to_format()) is not None
-    destination.refuse_columns([] if has_formatter else published.schema.names)
+    destination.rehearse(None if has_formatter else published.schema.names)
     added = {name for step in steps for name in step.added_names}
     validate_checks(checks, pa.schema([_open(field) if field.name in added else field for field in table.schema]))
 

@@ -139,11 +139,12 @@ def _prepare(written: Job, options: RunOptions, scratch: Path) -> Run:
         report=targets.beside(REPORT).url if targets else None,
     )
     any_column = has_users_formatter(settings) or not all(step.reads_only_wanted_columns for step in models)
+    added = tuple(name for step in steps for name in step.added_names)
     whole_rows = any(not step.reads_only_wanted_columns and not callable(step.settings.prompt) for step in models)
     # In memory, a wanted column must hold values that a request could. A selected one need not.
     also_wanted = [*assembly.metrics.wanted_columns, *([] if source.in_memory and not job.allow_empty else job.select)]
     return Run(
-        input=replace(source, any_column_may_be_used=any_column, sends_whole_rows=whole_rows),
+        input=replace(source, any_column_may_be_used=any_column, sends_whole_rows=whole_rows, added_columns=added),
         limit=options.limit,
         checks=replace(split.check_settings(job), is_sample=is_sample),
         wanted_columns=_wanted_columns([*filter(None, [where]), *steps], also_wanted),

@@ -218,13 +218,16 @@ def test_types_that_delta_lacks_lose_nothing(run, nightly, caplog):
 
 def test_what_cannot_be_published_is_refused_before_anything_is_asked(run, server, table, nightly):
     write_deltalake(run.folder / "log", pa.table({"id": [1]}), configuration={"delta.appendOnly": "true"})
+    write_deltalake(run.folder / "mapped", pa.table({"id": [1]}), configuration={"delta.columnMapping.mode": "name"})
     for fields, message in [
         ({"output": run.folder / "log"}, "the table is append-only"),
         (
             {"output": run.folder / "log", "output_options": {}},
             "log is a Delta table, .* set output_options.format to delta",
         ),
-        ({"output": table}, "the input pattern would match"),
+        ({"output": table}, "is the input, or is inside it"),
+        ({"output": run.folder / "mapped"}, "the table has column mapping"),
+        ({"output": run.folder / "log" / "day=1", "output_options": {}}, "log is a Delta table, whose readers"),
         ({"output": run.folder / "out.parquet"}, "a Delta table is a folder"),
         ({"input": [{"text": "a", "id": 1, "ID": 2}]}, "both of the columns id and ID"),
         ({"input_options": {"delimiter": ";"}}, "delimiter: it has no effect, since the input is a Delta table"),

@@ -67,6 +67,7 @@ def test_one_split_of_one_config_is_read_at_one_commit(run, server, hub):
     ("options", "kind", "message"),
     [
         ({}, InputRefused, r"Config name is missing.*'en', 'de'.*input_options\.config"),
+        ({"format": "parquet"}, BadJob, "format: it has no effect, since the input is a dataset on the Hub"),
         ({"config": "en"}, BadJob, "its splits are train, test"),
         ({"config": "de", "version": "v9"}, InputRefused, "Revision Not Found"),
     ],

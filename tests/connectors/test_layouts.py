@@ -94,7 +94,10 @@ def test_features_survive(run, fields):
 @pytest.mark.parametrize(
     ("mark", "named"),
     [
-        ("metadata/00001-5f6b.metadata.json", r"an Iceberg table, .*to_arrow_batch_reader"),
+        (
+            "metadata/00001-5f6b0c1e-3b0a-4a57-9d1c-0a8e6d2f7b11.metadata.json",
+            r"an Iceberg table, .*to_arrow_batch_reader",
+        ),
         ("metadata/v2.gz.metadata.json", "an Iceberg table"),
         (".hoodie/hoodie.properties", r"a Hudi table, .*read_snapshot"),
         ("_versions/1.manifest", r"a Lance dataset, .*to_reader"),
@@ -114,6 +117,6 @@ def test_other_tables_are_refused_by_name(run, mark, named, part):
 def test_a_folder_named_metadata_makes_no_table(run):
     folder = run.folder / "loose"
     (folder / "metadata").mkdir(parents=True)
-    (folder / "metadata" / "a.metadata.json").write_text('{"text": "a"}')
+    (folder / "metadata" / "2024-report.md.metadata.json").write_text('{"text": "a"}')
     run(input=folder)
     assert run.answers == ["echo a"]

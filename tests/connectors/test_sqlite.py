@@ -67,7 +67,7 @@ def test_other_columns_make_the_table_anew(sql, label, caplog):
 
 
 def test_a_query_keeps_its_order_and_a_sample_is_a_file(run, sql, label):
-    query = "with odd as (select * from reviews where id % 2) select text from odd order by id desc -- newest first\n;"
+    query = "with odd as (select * from reviews where id % 2) select text from odd order by id desc ; -- newest first"
     label(input_options={"query": query})
     assert sql("select text from labelled") == [("review 3",), ("review 1",)]
     label(limit=1)
@@ -142,11 +142,8 @@ def test_a_date_is_filled_into_queries_and_tables(run):
         ({"input_options": {"query": "delete from reviews"}}, InputRefused, "cannot read"),
         ({"input_options": {"query": "select text, id, id from reviews"}}, InputRefused, "2 columns are named id"),
         ({"input_options": {"query": "select * from reviews where 0"}}, InputRefused, "there are no rows"),
-        (
-            {"input_options": {"query": "select * from reviews where id not in (select id from labelled)"}},
-            BadJob,
-            "the input reads it",
-        ),
+        ({"input_options": {"query": "select cast(x'e9' as text) as text"}}, InputRefused, "column text, among rows 1"),
+        ({"output_options": {"table": "temp.labelled"}}, BadJob, "would be a temporary table"),
         ({"output_options": {"table": "main.Reviews"}}, BadJob, "would be replaced, and the input reads it"),
         ({"output_options": {}}, BadJob, r"Set output_options\.table"),
         ({"output": "out.parquet"}, BadJob, r"output_options\.table: it needs a database"),
@@ -165,3 +162,33 @@ def test_a_view_is_not_replaced(server, sql, label):
     with pytest.raises(RowmillError, match=r"cannot write: .*view"):
         label()
     assert server.prompts == []
+
+
+@pytest.mark.parametrize("source", ["(select 1), [reviews]", "`reviews` indexed by by_text", "seen"])
+def test_the_table_that_a_query_reads_is_not_replaced(sql, label, source):
+    sql("create index by_text on reviews (text)")
+    sql("create view seen as select * from reviews")
+    with pytest.raises(BadJob, match="reviews would be replaced, and the input reads it"):
+        label(input_options={"query": f"select text from {source}"}, output_options={"table": "reviews"})
+
+
+def test_a_column_that_is_all_null_today_keeps_its_type_and_the_table_its_indexes(sql, label):
+    sql("alter table reviews add stars integer default 5")
+    label()
+    sql("create index by_stars on labelled (stars)")
+    sql("update reviews set stars = null")
+    label()
+    assert sql("select distinct stars from labelled indexed by by_stars") == [(None,)]
+    assert sql("select type from pragma_table_info('labelled') where name = 'stars'") == [("INTEGER",)]
+
+
+def test_a_dated_database_has_a_steady_store(run, label):
+    manifest = label(output=f"sqlite:///{run.folder}/days/{{date}}/out.db")
+    assert manifest["store"]["path"] == f"{run.folder}/days/.rowmill"
+
+
+@pytest.mark.parametrize("password", ["Sekr3t#9", "Sekr3t/9", "Sekr3t[9]", "9@Sekr3t", "Sekr3t?a=9", "Sekr3t 9"])
+def test_a_url_whose_password_could_not_be_hidden_is_refused_without_showing_it(password):
+    with pytest.raises(BadJob, match="percent-encode") as refused:
+        rowmill.check(input=f"postgresql://me:{password}@127.0.0.1:1/shop", model="m")
+    assert "Sekr3t" not in str(refused.value)

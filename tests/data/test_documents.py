@@ -15,7 +15,8 @@ DOCUMENTS = {"format": "documents"}
 
 
 def test_each_kind_of_document_gives_its_path_and_its_text(data, caplog):
-    page = "<html><head><title>T</title><style>p {}</style></head><body><script>x()</script><h1>Tea</h1><p>Caf&eacute; <b>now</b>"
+    page = "<html><head><title>T</title><style>p {}</style></head>"
+    page += "<body><script>x()</script><h1>Tea</h1><p>Caf&eacute; <b>now</b>"
     files = {
         "10.TXT": 'He said "stop.',
         "2.md": "# Title\n\n- item\n",
@@ -159,3 +160,36 @@ def test_an_empty_folder_is_refused_unless_it_is_allowed(run):
     with pytest.raises(InputRefused, match="there are no files to read"):
         run(**job)
     assert run(**job, allow_empty=True)["rows"]["total"] == 0
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("<font size=2>" * 400 + "a<br>b", "a b"),
+        (f'<p>a</p><img src="data:image/png;base64,{"A" * 11_000_000}"><p>b</p>', "a b"),
+        ("<?xml version='1.0' encoding='utf-8'?><html><body><p>a</p></body></html><p>b", "a b"),
+        (
+            "<dl><dt>a</dt><dd>1</dd><dd>2</dd></dl><section>b</section><section>10<sup>2</sup></section>",
+            "a 1 2 b 10^2",
+        ),
+        ("<p hidden>no</p>a <template><p>no</p></template><noscript>no</noscript>b", "a b"),
+        ('<meta charset="iso-8859-2"><p>Łódź'.encode("iso-8859-2"), "Łódź"),
+        ('<meta charset="iso-2022-jp"><p>東京'.encode("iso-2022-jp"), "東京"),
+        ('<meta charset="iso-8859-1"><p>Łódź', "Łódź"),
+        ("", ""),
+    ],
+    ids=["unclosed", "picture", "after the end", "blocks", "hidden", "charset", "7 bits", "stale charset", "empty"],
+)
+def test_a_page_gives_all_that_a_browser_shows(data, page, words):
+    [text] = data.column(data.file("a.html", page), **DOCUMENTS)
+    assert text.split() == words.split()
+
+
+@pytest.mark.parametrize("depth", [1500, 3000])
+def test_a_page_that_cannot_be_read_to_its_end_fails(data, depth):
+    assert "nested too deeply" in data.problems(data.file("a.html", "a" + "<div>" * depth + "b"), **DOCUMENTS)[0]
+
+
+def test_a_hyphen_at_a_lines_end_stays_unless_it_is_between_small_letters(data):
+    file = data.file("a.pdf", pdf("A non-\nUS case of COVID-\n19 was re-\nported."))
+    assert data.column(file, **DOCUMENTS) == ["A non-US case of COVID-19 was reported."]

@@ -63,3 +63,11 @@ def test_a_partition_is_not_posted_in_a_raw_body(run, server):
     file.write_text('{"model": "m", "prompt": "a"}')
     run(input=run.folder / "requests", mode="raw", prompt=None, url=f"{server.url}/completions")
     assert server.bodies == [{"model": "m", "prompt": "a"}]
+
+
+def test_a_folders_name_takes_no_columns_place_in_a_text_file(run, server):
+    file = run.folder / "in" / "output=v1" / "lang=en" / "a.csv"
+    file.parent.mkdir(parents=True)
+    file.write_text("text,Lang\nb,English\n")
+    run(input=run.folder / "in", prompt="In {{ lang }}: {{ text }}")
+    assert server.prompts == ["In English: b"]

@@ -107,7 +107,10 @@ def test_values_come_back_as_they_were(run, job, sql):
         "text": ("'a'::varchar(5)", "a", "text"),
         "price": ("-1234.50::numeric(8, 2)", Decimal("-1234.50"), "numeric"),
         "fee": ("12.5::money", Decimal("12.50"), "numeric"),
-        "odd": ("'NaN'::numeric", "nan", "text"),
+        "fees": ("array[12.34::money]", ["$12.34"], "jsonb"),
+        "until": ("array['infinity'::date]", ["infinity"], "jsonb"),
+        "wait": ("'1 day'::interval", "1 day", "text"),
+        "object": ("4000000000::oid", 4_000_000_000, "bigint"),
         "key": (f"'{uuid.UUID(int=1)}'::uuid", uuid.UUID(int=1), "uuid"),
         "at": ("'2026-01-02 03:00+01'::timestamptz", datetime(2026, 1, 2, 2, tzinfo=UTC), "timestamp with time zone"),
         "day": ("'2026-01-02'::date", date(2026, 1, 2), "date"),
@@ -142,7 +145,7 @@ def test_embeddings_structs_and_many_rows_are_written(run, job, sql):
             | {
                 "input_options": {"table": "My ML.labelled"},
                 "output_column": "again",
-                "output_options": {"table": "public.labelled"},
+                "output_options": {"table": "labelled"},
             }
         ),
         limit=3,
@@ -171,6 +174,9 @@ def query(text):
         ("", query("select text, 'infinity'::date as d from reviews"), InputRefused, "d holds infinity"),
         ("", {"output_options": {"table": "nowhere.labelled"}}, RowmillError, 'schema "nowhere" does not exist'),
         ("", {"output_options": {"table": "public.reviews"}}, BadJob, "the input reads it"),
+        ("", query("select text, 'NaN'::numeric as n from reviews"), InputRefused, "n holds NaN"),
+        ("", query("select text, '24:00'::time as t from reviews"), InputRefused, "t holds the time 24:00"),
+        ("create table labelled (id int); create view v as table labelled", {}, RowmillError, "the view v needs it"),
         ("", {"output_column": "x" * 50}, BadJob, "names of 1 to 63 bytes"),
         ("create view labelled as select * from reviews", {}, RowmillError, "it is not a table"),
         (
@@ -186,3 +192,20 @@ def test_a_mistake_is_named_before_anything_is_asked(run, server, job, sql, setu
     with pytest.raises(kind, match=message) as refused:
         run(**job | fields)
     assert server.prompts == [] and "9Zq7" not in str(refused.value)
+
+
+def test_a_table_that_the_input_reads_is_found_however_it_is_named(run, server, job, sql):
+    run(**job)
+    sql("create view seen as select id from labelled")
+    incremental = query("select reviews.* from reviews, seen where reviews.id > seen.id")
+    with pytest.raises(BadJob, match="labelled would be replaced, and the input reads it"):
+        run(**job | incremental | {"input": job["input"].replace("127.0.0.1", "localhost")})
+
+
+def test_text_is_right_in_a_database_that_is_not_utf8(run, postgres, job):
+    with postgres.connect("postgres") as connection, connection.cursor() as cursor:
+        cursor.execute("create database latin encoding 'LATIN1' template template0")
+    url = postgres.url("latin")
+    run(**job | {"input": url, "output": url} | query("select 'caf' || chr(233) as text"))
+    with postgres.connect("latin") as connection, connection.cursor() as cursor:
+        assert cursor.execute("select ascii(right(output, 1)), length(output) from labelled").fetchall() == [(233, 9)]

@@ -19,8 +19,8 @@ def table_input(settings: InputSettings) -> TableInput | None:
 def addressed_table(settings: InputSettings) -> TableInput | None:
     """One that its address alone shows to be a table."""
     options = settings.options
-    if options.format and not (options.table or options.query):  # It says that these are files, or a Delta table.
-        return None
+    if options.format and "://" not in settings.path and not (options.table or options.query):
+        return None  # Whatever its extension, it is no SQLite file.
     if database := database_at(settings.path, options.table, settings.storage_options, query=options.query):
         return database
     if hub.is_dataset(settings.path):

@@ -47,6 +47,10 @@ class TableOutput(ABC):
     def refuse_names(self, names: list[str]) -> None:
         """Raises BadJob for columns that it cannot have."""
 
+    def rehearse(self, names: list[str] | None) -> None:
+        """Raises what `replace` would for rows with these columns, or with unknown ones. The input has been read."""
+        self.refuse_names(names or [])
+
     @abstractmethod
     def replace(self, rows: Table) -> int | None:
         """A reader sees all of the old rows or all of the new. Returns the new version, if the table has versions."""

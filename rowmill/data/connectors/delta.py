@@ -71,8 +71,11 @@ class DeltaLake(TableInput, TableOutput):
             table = self._existing(options)
         except Exception as error:
             raise self._unwritable(cause_of(error)) from error
-        if table and str(table.metadata().configuration.get("delta.appendOnly")).lower() == "true":
+        properties = table.metadata().configuration if table else {}
+        if properties.get("delta.appendOnly", "false").lower() == "true":
             raise self._unwritable("the table is append-only, and a run replaces its rows")
+        if properties.get("delta.columnMapping.mode", "none").lower() != "none":
+            raise self._unwritable("the table has column mapping, and deltalake cannot replace such a schema")
 
     def refuse_names(self, names: list[str]) -> None:
         refuse_names_alike(names, str(self.location))

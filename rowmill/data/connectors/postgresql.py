@@ -16,7 +16,9 @@ from rowmill.data.schema import JSON, is_list
 from rowmill.errors import BadJob, InputRefused
 
 _LONGEST_NAME = 63
-_USUAL = {"application_name": "rowmill", "connect_timeout": 30}
+_USUAL = {"application_name": "rowmill", "connect_timeout": 30, "client_encoding": "utf8"}
+# The driver would give cents, a signed number, and three numbers.
+_CASTS = {"money": "numeric", "oid": "bigint", "interval": "text"}
 _MOST_DIGITS = 38
 # So that a column of prices has the same type whatever today's largest is.
 _LEAST_WHOLE_DIGITS = 18
@@ -43,10 +45,14 @@ class PostgreSql(SqlTable):
         return store / "outputs" / quote(server.replace(":", "-") or "local", "") / quote(f"{database}.{self.name}", "")
 
     def refuse_names(self, names: list[str]) -> None:
+        super().refuse_names(names)
         for name in (*self._name_parts, *names):
             if not 0 < len(name.encode()) <= _LONGEST_NAME:
                 cause = f"PostgreSQL takes names of 1 to {_LONGEST_NAME} bytes, and `{name}` is not one"
                 raise BadJob(f"{self.url}: {cause}. Rename it, or leave the column out with select.")
+
+    def _is_there(self) -> bool:
+        return True
 
     def _connect(self, *, writes: bool) -> Any:
         from adbc_driver_postgresql import dbapi
@@ -69,9 +75,22 @@ class PostgreSql(SqlTable):
         for batch in _at_least_one(batches, none):
             for (name, (_, cause)), is_misread in zip(tests.items(), batch.columns[len(schema) :], strict=True):
                 if is_misread.true_count:
-                    remedy = f"Read it with input_options.query, as {quoted(name)}::text or to_json({quoted(name)})."
-                    raise InputRefused(f"{self.url}: the column {name} holds {cause}. {remedy}")
-            yield pa.record_batch(list(map(_with_decimals, batch.columns[: len(schema)])), schema.names)
+                    raise self._unreadable(name, cause)
+            yield pa.record_batch(list(map(self._with_decimals, schema.names, batch.columns)), schema.names)
+
+    def _with_decimals(self, name: str, cells: pa.Array) -> pa.Array:
+        """The driver gives numeric as text."""
+        if not _is_numeric(cells.type):
+            return cells
+        parts = pc.extract_regex(cells.storage, r"^-?(?P<whole>\d+)\.?(?P<fraction>\d*)$")
+        whole, scale = (pc.max(pc.utf8_length(digits)).as_py() or 0 for digits in parts.flatten())
+        if parts.null_count > cells.null_count or whole + scale > _MOST_DIGITS:
+            raise self._unreadable(name, f"NaN, infinity or a number of more than {_MOST_DIGITS} digits")
+        return cells.storage.cast(pa.decimal128(min(_MOST_DIGITS, max(whole, _LEAST_WHOLE_DIGITS) + scale), scale))
+
+    def _unreadable(self, name: str, cause: str) -> InputRefused:
+        remedy = f"Read it with input_options.query, under a cast such as {quoted(name)}::text."
+        return InputRefused(f"{self.url}: the column {name} holds {cause}. {remedy}")
 
     def _table_names(self, cursor: Cursor) -> list[str]:
         found = """select case table_schema when current_schema then '' else table_schema || '.' end || table_name
@@ -104,51 +123,58 @@ class PostgreSql(SqlTable):
         if self._columns(cursor, self._quoted_name):
             cursor.execute(f"lock table {self._quoted_name} in exclusive mode")
 
-    def _obstacle(self, cursor: Cursor) -> str | None:
+    def _tables_read(self, cursor: Cursor, select: str) -> set[str]:
+        cursor.adbc_execute_schema(select)  # Preparing it locks them, until the transaction ends.
+        locked = """select concat_ws(' ', system_identifier, database, relation) from pg_locks, pg_control_system()
+            where pid = pg_backend_pid() and relation >= 16384"""  # Lower ids are the catalog's.
+        return {name for (name,) in cursor.execute(locked).fetchall()}
+
+    def _obstacle(self, cursor: Cursor, *, to_drop: bool) -> str | None:
         is_table = "select relkind in ('r', 'p') from pg_class where oid = to_regclass($1)"
         if cursor.execute(is_table, [self._quoted_name]).fetchall() != [(True,)]:
             return "it is not a table"
         referring = "select conrelid::regclass::text from pg_constraint where confrelid = to_regclass($1)"
         if tables := cursor.execute(referring, [self._quoted_name]).fetchall():
             return f"a foreign key of {tables[0][0]} refers to it, and replacing its rows could delete rows there"
+        views = """select ev_class::regclass::text from pg_depend join pg_rewrite on objid = pg_rewrite.oid
+            where classid = 'pg_rewrite'::regclass and refobjid = to_regclass($1) and ev_class <> refobjid"""
+        if to_drop and (found := cursor.execute(views, [self._quoted_name]).fetchall()):
+            return f"its columns are not the output's, so it would be dropped, and the view {found[0][0]} needs it"
         return None
 
 
 def _selected(field: pa.Field) -> str:
-    """The driver gives money in cents, and a type that it does not know, such as inet or vector, as raw bytes."""
-    if (field.metadata or {}).get(b"POSTGRESQL:type") == b"money":
-        return f"{quoted(field.name)}::numeric"
-    if _is_numeric(field.type) or not _has_unknown_type(field.type):
-        return quoted(field.name)
-    return f"to_jsonb({quoted(field.name)})" if field.type.num_fields else f"{quoted(field.name)}::text"
+    """The driver gives a type that it does not know, such as inet or vector, as raw bytes."""
+    name, own_type = quoted(field.name), (field.metadata or {}).get(b"POSTGRESQL:type", b"").decode()
+    if own_type in _CASTS:
+        return f"{name}::{_CASTS[own_type]}"
+    if _is_read_as_json(field):
+        return f"to_jsonb({name})"
+    return f"{name}::text" if isinstance(field.type, pa.OpaqueType) and not _is_numeric(field.type) else name
+
+
+def _is_read_as_json(field: pa.Field) -> bool:
+    """A composite, or an array of anything but the plainest values."""
+    is_cast = (field.metadata or {}).get(b"POSTGRESQL:type", b"").decode().removeprefix("_") in _CASTS
+    if pa.types.is_list(field.type):
+        item = field.type.value_type
+        return is_cast or isinstance(item, pa.OpaqueType) or pa.types.is_temporal(item) or bool(item.num_fields)
+    return bool(field.type.num_fields)
 
 
 def _test_for_misreading(field: pa.Field) -> tuple[str, str] | None:
     """A condition that is true of the values which the driver would give as others, and what they are."""
-    if pa.types.is_list(field.type) and not _has_unknown_type(field.type):
+    if pa.types.is_list(field.type) and not _is_read_as_json(field):
         return f"array_ndims({quoted(field.name)}) > 1", "arrays of several dimensions"
     if pa.types.is_timestamp(field.type) or pa.types.is_date(field.type):
         return f"not isfinite({quoted(field.name)})", "infinity"
+    if pa.types.is_time(field.type):
+        return f"{quoted(field.name)} = '24:00'", "the time 24:00"
     return None
-
-
-def _has_unknown_type(kind: pa.DataType) -> bool:
-    return "arrow.opaque" in str(kind)
 
 
 def _is_numeric(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.OpaqueType) and kind.type_name == "numeric"
-
-
-def _with_decimals(cells: pa.Array) -> pa.Array:
-    """The driver gives numeric as text. It stays so where no decimal holds it, as for NaN."""
-    if not _is_numeric(cells.type):
-        return cells
-    parts = pc.extract_regex(cells.storage, r"^-?(?P<whole>\d+)\.?(?P<fraction>\d*)$")
-    whole, scale = (pc.max(pc.utf8_length(digits)).as_py() or 0 for digits in parts.flatten())
-    if parts.null_count > cells.null_count or whole + scale > _MOST_DIGITS:
-        return cells.storage
-    return cells.storage.cast(pa.decimal128(min(_MOST_DIGITS, max(whole, _LEAST_WHOLE_DIGITS) + scale), scale))
 
 
 def _at_least_one(batches: pa.RecordBatchReader, none: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

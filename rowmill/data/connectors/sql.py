@@ -22,7 +22,7 @@ Cursor = Any
 STAGING = "rowmill_new_rows"
 """A temporary table. The slow part of publishing fills it, and holds up nobody."""
 _NAME = re.compile(r'"((?:[^"]|"")+)"|([^.]+)')
-_NAMED_IN_A_QUERY = re.compile(r'\b(?:from|join|table)\s+((?:"[^"]+"|[\w.])+)', re.IGNORECASE)
+_LAST_SEMICOLON = re.compile(r";[;\s]*(--[^\n']*\s*)*\Z")
 
 
 def quoted(name: str) -> str:
@@ -36,11 +36,13 @@ class SqlTable(TableInput, TableOutput):
 
     def __init__(self, table: str | None, query: str | None) -> None:
         self.table, self.query = table, query
+        self.input: SqlTable | None = None
+        """Of an output: the job's input, if that is in a database too."""
 
     @property
     @abstractmethod
     def database(self) -> str:
-        """Its path or URL without credentials, the same however the job spells it."""
+        """Its path or URL without credentials."""
 
     @abstractmethod
     def stand_in(self, store: Location | None) -> Location:
@@ -62,15 +64,23 @@ class SqlTable(TableInput, TableOutput):
     def _columns(self, cursor: Cursor, table: str) -> dict[str, str]:
         """Each one's type. None if there is no such table."""
 
+    @abstractmethod
+    def _tables_read(self, cursor: Cursor, select: str) -> set[str]:
+        """Those that the database would open, through views too. Each is named the same from any connection."""
+
+    @abstractmethod
+    def _is_there(self) -> bool:
+        """Whether the database is, so that connecting makes none."""
+
     def _stage(self, cursor: Cursor, rows: pa.RecordBatchReader) -> None:
         cursor.adbc_ingest(STAGING, rows, temporary=True)
 
     def _lock(self, cursor: Cursor) -> None:
         """Keeps other writers out until the transaction ends."""
 
-    def _obstacle(self, cursor: Cursor) -> str | None:
-        """Why the table that is there must not be replaced."""
-        return None
+    @abstractmethod
+    def _obstacle(self, cursor: Cursor, *, to_drop: bool) -> str | None:
+        """Why the table that is there must not be emptied, or dropped."""
 
     @property
     def name(self) -> str:
@@ -80,34 +90,46 @@ class SqlTable(TableInput, TableOutput):
     def url(self) -> str:
         return f"{self.database}#{self.table}" if self.table else self.database
 
-    def reads(self, output: "SqlTable") -> bool:
-        """Whether this input names that output's table, as far as a query's text shows."""
-        if self.database != output.database:
-            return False
-        names = _NAMED_IN_A_QUERY.findall(self.query) if self.query else filter(None, [self.table])
-        return any(_may_be_the_same(_parts(name), output._name_parts) for name in names)
-
     def read(self, limit: int | None) -> Generator[pa.RecordBatch, None, None]:
         adbc = self._adbc()
         try:
             with self._transaction(writes=False) as cursor:
                 if not (self.query or (self.table and self._columns(cursor, self._quoted_name))):
                     raise self._which_table(self._table_names(cursor))
-                # On lines of its own, since it may end with a comment.
-                source = f"(\n{self.query.strip().rstrip(';')}\n) as query" if self.query else self._quoted_name
-                yield from self._batches(cursor, f"select * from {source}" + (f" limit {limit}" if limit else ""))
+                yield from self._batches(cursor, self._select + (f" limit {limit}" if limit else ""))
         except (adbc.Error, pa.ArrowException, OSError) as error:
             remedy = f"Check the address, the credentials and input_options.{'query' if self.query else 'table'}."
             raise InputRefused(redact(f"{self.url}: cannot read: {cause_of(error)}. {remedy}")) from error
 
     def refuse_unwritable(self) -> None:
+        self._adbc()
+        if not self._is_there():
+            return
         with self._writing() as cursor:
             self._stage(cursor, pa.table({"id": [0]}).to_reader())
             if self._columns(cursor, self._quoted_name):
-                self._refuse_obstacle(cursor)
+                self._refuse_obstacle(cursor, to_drop=False)
                 cursor.execute(f"delete from {self._quoted_name} where false")
             else:
                 cursor.execute(f"create table {self._quoted_name} (id integer)")
+
+    def refuse_names(self, names: list[str]) -> None:
+        if self._name_parts[-1].lower() == STAGING or self._name_parts[:-1] in (["temp"], ["pg_temp"]):
+            raise BadJob(f"output_options.table: {self.table} would be a temporary table. Name another.")
+
+    def rehearse(self, names: list[str] | None) -> None:
+        self.refuse_names(names or [])
+        if not self._is_there():
+            return
+        with self._writing() as cursor:
+            if not (old := self._columns(cursor, self._quoted_name)):
+                return
+            self._refuse_obstacle(cursor, to_drop=names is not None and set(names) != set(old))
+            if self.input and type(self.input) is type(self):
+                with self.input._transaction(writes=False) as reading:
+                    read = self.input._tables_read(reading, self.input._select)
+                if read & self._tables_read(cursor, self._select):
+                    raise BadJob(f"output: {self.url} would be replaced, and the input reads it. Name another table.")
 
     def replace(self, rows: Table) -> None:
         with self._writing() as cursor:
@@ -115,8 +137,11 @@ class SqlTable(TableInput, TableOutput):
             new = self._columns(cursor, STAGING)
             self._lock(cursor)
             old = self._columns(cursor, self._quoted_name)
+            # A column with no values has no type of its own.
+            untyped = {field.name for field in rows.schema if field.type == pa.null()}
+            new |= {name: old[name] for name in untyped & old.keys()}
             if old:
-                self._refuse_obstacle(cursor)
+                self._refuse_obstacle(cursor, to_drop=old != new)
             if old == new:  # Its indexes, grants and views stay, and readers do not wait.
                 cursor.execute(f"delete from {self._quoted_name}")
             else:
@@ -124,7 +149,8 @@ class SqlTable(TableInput, TableOutput):
                 columns = ", ".join(f"{quoted(name)} {kind}" for name, kind in new.items())
                 cursor.execute(f"create table {self._quoted_name} ({columns})")
             names = ", ".join(map(quoted, new))
-            cursor.execute(f"insert into {self._quoted_name} ({names}) select {names} from {STAGING}")
+            values = ", ".join("null" if name in untyped else quoted(name) for name in new)
+            cursor.execute(f"insert into {self._quoted_name} ({names}) select {values} from {STAGING}")
             cursor.connection.commit()
         if old and old != new:
             differing = ", ".join(dict.fromkeys(name for name in (*old, *new) if old.get(name) != new.get(name)))
@@ -132,7 +158,14 @@ class SqlTable(TableInput, TableOutput):
 
     @property
     def _name_parts(self) -> list[str]:
-        return _parts(self.table or "")
+        """A name is taken as it is written, in its own case. One with a dot in it goes in double quotes."""
+        return [inside.replace('""', '"') or bare for inside, bare in _NAME.findall(self.table or "")]
+
+    @property
+    def _select(self) -> str:
+        # On lines of its own, since it may end with a comment.
+        source = f"(\n{_LAST_SEMICOLON.sub('', self.query)}\n) as query" if self.query else self._quoted_name
+        return f"select * from {source}"
 
     @property
     def _quoted_name(self) -> str:
@@ -159,8 +192,8 @@ class SqlTable(TableInput, TableOutput):
         except (adbc.Error, pa.ArrowException) as error:
             raise self._unwritable(cause_of(error)) from error
 
-    def _refuse_obstacle(self, cursor: Cursor) -> None:
-        if obstacle := self._obstacle(cursor):
+    def _refuse_obstacle(self, cursor: Cursor, *, to_drop: bool) -> None:
+        if obstacle := self._obstacle(cursor, to_drop=to_drop):
             raise self._unwritable(obstacle)
 
     def _unwritable(self, cause: str) -> StorageError:
@@ -173,13 +206,3 @@ class SqlTable(TableInput, TableOutput):
         if self.table:
             return InputRefused(f"{self.database}: there is no table {self.table}. {known} Set input_options.table.")
         return BadJob(f"{self.database} is a database. {known} Set input_options.table or input_options.query.")
-
-
-def _parts(name: str) -> list[str]:
-    """A name is taken as it is written, in its own case. One with a dot in it goes in double quotes."""
-    return [inside.replace('""', '"') or bare for inside, bare in _NAME.findall(name)]
-
-
-def _may_be_the_same(one: list[str], other: list[str]) -> bool:
-    """A name without a schema could be in any."""
-    return all(mine.lower() == theirs.lower() for mine, theirs in zip(reversed(one), reversed(other), strict=False))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -16,8 +17,11 @@ from rowmill.data.readers.base import refuse_repeated
 from rowmill.errors import InputRefused
 
 _WAIT_FOR_WRITERS_MS = 60_000
+_BATCH_ROWS = "adbc.sqlite.query.batch_rows"
+_OTHER_TYPE = 2
 # Each type's Arrow type, and a value of it.
 _TYPES = {
+    "null": (pa.null(), "null"),
     "integer": (pa.int64(), "0"),
     "real": (pa.float64(), "0.0"),
     "text": (pa.string(), "''"),
@@ -42,13 +46,12 @@ class Sqlite(SqlTable):
     def stand_in(self, store: Location | None) -> Location:
         return (self.file.parent / f"{self.file.name}.{quote(self.name, safe='')}").as_private_as(self.file)
 
-    def refuse_unwritable(self) -> None:
-        self._adbc()
-        if os.path.exists(self.file.path):  # Connecting would make it.
-            super().refuse_unwritable()
-
     def refuse_names(self, names: list[str]) -> None:
+        super().refuse_names(names)
         refuse_names_alike(names, self.url)
+
+    def _is_there(self) -> bool:
+        return os.path.exists(self.file.path)
 
     def _connect(self, *, writes: bool) -> Any:
         from adbc_driver_sqlite import dbapi
@@ -64,16 +67,18 @@ class Sqlite(SqlTable):
         """The driver takes a column's type from its first rows, and integer if they are null. So it gets one type."""
         names = cursor.execute(f"select * from ({select}) limit 0").fetch_arrow_table().column_names
         refuse_repeated([name.removesuffix(":1") for name in names], self.url)  # SQLite's name for a repeat.
-        types, row_bytes = _survey(cursor, select, names)
-        cursor.adbc_statement.set_options(**{"adbc.sqlite.query.batch_rows": str(rows_at_once(row_bytes))})
-        schema = pa.schema({name: _TYPES[kind][0] for name, kind in types.items()})
+        columns, row_bytes = _survey(cursor, select, names)
+        cursor.adbc_statement.set_options(**{_BATCH_ROWS: str(rows_at_once(row_bytes))})
+        schema = pa.schema({column.name: column.arrow_type for column in columns})
         yield pa.RecordBatch.from_pylist([], schema)
-        values = [f"ifnull(cast({quoted(name)} as {kind}), {_TYPES[kind][1]})" for name, kind in types.items()]
-        nulls = [f"{quoted(name)} is null" for name in names]
-        for batch in cursor.execute(f"select {', '.join(values + nulls)} from ({select})").fetch_record_batch():
-            pairs = zip(batch.columns[: len(names)], batch.columns[len(names) :], strict=True)
+        selected = ", ".join(f"{column.value}, {column.state}" for column in columns)
+        for batch in cursor.execute(f"select {selected} from ({select})").fetch_record_batch():
+            values, states = batch.columns[::2], batch.columns[1::2]
+            if any(pc.max(state).as_py() == _OTHER_TYPE for state in states):
+                cause = "the query gave values of other types when it ran again, as one with random() can"
+                raise InputRefused(f"{self.url}: {cause}. Save its rows as a table, and read that.")
             if len(batch):
-                yield pa.record_batch([pc.if_else(null.cast(pa.bool_()), None, cells) for cells, null in pairs], schema)
+                yield pa.record_batch(list(map(_with_nulls, schema.types, values, states)), schema)
 
     def _table_names(self, cursor: Cursor) -> list[str]:
         found = "select name from sqlite_schema where type in ('table', 'view') and name not like 'sqlite%' order by 1"
@@ -90,32 +95,72 @@ class Sqlite(SqlTable):
         pragma = f'pragma {schema}".table_info("{name})' if dot else f"pragma table_info({table})"
         return {name: kind.upper() for _, name, kind, *_ in cursor.execute(pragma).fetchall()}
 
+    def _tables_read(self, cursor: Cursor, select: str) -> set[str]:
+        tables = dict(cursor.execute("select rootpage, tbl_name from sqlite_schema").fetchall())
+        # In one batch, since the driver fails on a later one with other types.
+        cursor.adbc_statement.set_options(**{_BATCH_ROWS: "1000000"})
+        program = cursor.execute(f"explain {select}").fetchall()
+        pages = [page for _, operation, _, page, *_ in program if operation in ("OpenRead", "ReopenIdx")]
+        file = os.stat(self.file.path)
+        return {f"{file.st_dev} {file.st_ino} {tables[page]}" for page in pages if page in tables}
+
+    def _obstacle(self, cursor: Cursor, *, to_drop: bool) -> str | None:
+        return None  # SQLite refuses to delete from a view, and by default follows no foreign key.
+
     def _lock(self, cursor: Cursor) -> None:
         # A transaction that has read may not wait for its turn to write, so this one starts with a write.
         cursor.execute(f"create table main.{quoted('rowmill lock')} (id)")
         cursor.execute(f"drop table main.{quoted('rowmill lock')}")
 
 
-def _survey(cursor: Cursor, select: str, names: list[str]) -> tuple[dict[str, str], float]:
-    """Each column's type, and the size of an average row."""
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    found: frozenset[str]
+    """The types of its values. `wide` is an integer that no real holds."""
 
-    def found(name: str) -> str:
-        is_wide = f"typeof({name}) = 'integer' and {name} not between {-(2**53)} and {2**53}"
-        return f"ifnull(group_concat(distinct iif({is_wide}, 'wide', typeof({name}))), '')"
+    @property
+    def type(self) -> str:
+        """The first that holds them all."""
+        if not self.found:
+            return "null"
+        if self.found <= {"integer", "wide"}:
+            return "integer"
+        if self.found <= {"integer", "real"}:
+            return "real"
+        return "blob" if "blob" in self.found else "text"
 
-    columns = [
-        *map(found, map(quoted, names)),
-        *(f"total(length({quoted(name)})) / max(count(*), 1)" for name in names),
-    ]
-    [row] = cursor.execute(f"select {', '.join(columns)} from ({select})").fetchall()
-    types = {name: _common(set(kinds.split(",")) - {"null", ""}) for name, kinds in zip(names, row, strict=False)}
-    return types, sum(row[len(names) :])
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return _TYPES[self.type][0]
+
+    @property
+    def value(self) -> str:
+        """SQL that is never null, and always of the one type."""
+        return f"ifnull(cast({quoted(self.name)} as {self.type}), {_TYPES[self.type][1]})" if self.found else "0"
+
+    @property
+    def state(self) -> str:
+        """SQL that gives 0 for a value, 1 for a null, or else _OTHER_TYPE."""
+        expected = "".join(f" when '{kind}' then 0" for kind in self.found)
+        return f"case {_type_of(self.name)} when 'null' then 1{expected} else {_OTHER_TYPE} end"
 
 
-def _common(kinds: set[str]) -> str:
-    """The first of integer, real, text and blob that holds them all."""
-    if kinds and kinds <= {"integer", "wide"}:
-        return "integer"
-    if kinds and kinds <= {"integer", "real"}:
-        return "real"
-    return "blob" if "blob" in kinds else "text"
+def _type_of(name: str) -> str:
+    cell = quoted(name)
+    return f"iif(typeof({cell}) = 'integer' and {cell} not between {-(2**53)} and {2**53}, 'wide', typeof({cell}))"
+
+
+def _survey(cursor: Cursor, select: str, names: list[str]) -> tuple[list[_Column], float]:
+    """The columns, and the size of an average row."""
+    questions = (
+        f"ifnull(group_concat(distinct {_type_of(name)}), 'null'), total(length({quoted(name)})) / max(count(*), 1)"
+        for name in names
+    )
+    [row] = cursor.execute(f"select {', '.join(questions)} from ({select})").fetchall()
+    found = (frozenset(kinds.split(",")) - {"null"} for kinds in row[::2])
+    return list(map(_Column, names, found)), sum(row[1::2])
+
+
+def _with_nulls(kind: pa.DataType, values: pa.Array, states: pa.Array) -> pa.Array:
+    return pa.nulls(len(values)) if kind == pa.null() else pc.if_else(states.cast(pa.bool_()), None, values)

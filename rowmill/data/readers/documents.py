@@ -1,11 +1,13 @@
 """A document's text: plain text and Markdown as they are, HTML as a browser lays it out, and a PDF's text layer."""
 
 import logging
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+from rowmill.data.readers.html import declared_encoding, page_text
 from rowmill.data.readers.source import Source
 from rowmill.data.readers.text import Text, is_decoded
 from rowmill.errors import InputRefused, require
@@ -15,22 +17,24 @@ log = logging.getLogger(__name__)
 _HTML = (".html", ".htm", ".xhtml")
 # PDFium is not thread-safe, and runs may share a process.
 _PDFIUM = threading.Lock()
-# It has its own characters for a hyphen at which a word was broken across lines.
-_BROKEN_WORDS = str.maketrans("", "", "\x02\ufffe\0")
+# It has characters of its own for a hyphen at a line's end.
+_LINE_END_HYPHEN = re.compile(r"(.?)[\x02\ufffe](?=(.?))")
 
 
 def read_text(source: Source, extension: str) -> str:
     """With line feeds for line ends. Raises InputRefused, with the file's name first, if the file has none to give."""
-    if extension == ".pdf" or source.head().startswith(b"%PDF-"):
+    head = source.head()
+    if extension == ".pdf" or head.startswith(b"%PDF-"):
         text = _from_pdf(source)
+    elif extension in _HTML:
+        text = page_text(_decoded(source, declared_encoding(head)), source)
     else:
         text = _decoded(source)
-        text = _from_html(text, source) if extension in _HTML else text
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decoded(source: Source) -> str:
-    text = Text(source)
+def _decoded(source: Source, declared: str | None = None) -> str:
+    text = Text(source, declared=declared)
     while not text.ended:
         text.read_more()
         _refuse_too_long(len(text.pending), source)
@@ -40,19 +44,6 @@ def _decoded(source: Source) -> str:
         broken = text.undecodable("")
         raise InputRefused(f"{source.name}: {broken.cause}. {broken.remedy}")
     return text.pending
-
-
-def _from_html(page: str, source: Source) -> str:
-    require(f"Reading {source.name}", "documents", "inscriptis")
-    from inscriptis import get_text
-    from inscriptis.css_profiles import CSS_PROFILES
-    from inscriptis.model.config import ParserConfig
-    from lxml.etree import LxmlError
-
-    try:
-        return str(get_text(page, ParserConfig(css=CSS_PROFILES["strict"].copy()))).strip()
-    except (LxmlError, ValueError, RecursionError) as error:
-        raise source.damaged("HTML", error) from error
 
 
 def _from_pdf(source: Source) -> str:
@@ -85,8 +76,14 @@ def _pages(pdf: Iterable[Any]) -> Iterator[tuple[str, bool]]:
 
     for page in pdf:
         with closing(page):
-            text = page.get_textpage().get_text_bounded().translate(_BROKEN_WORDS).strip()
+            text = _LINE_END_HYPHEN.sub(_joined, page.get_textpage().get_text_bounded()).replace("\0", "").strip()
             yield text, not text and any(True for _ in page.get_objects([FPDF_PAGEOBJ_IMAGE]))
+
+
+def _joined(hyphen: re.Match[str]) -> str:
+    """Between small letters it mostly breaks a word. Elsewhere it is the word's own, as in non-US and COVID-19."""
+    before, after = hyphen.groups()
+    return before if before.islower() and after.islower() else f"{before}-"
 
 
 def _refuse_too_long(characters: int, source: Source) -> None:

@@ -25,11 +25,13 @@ codecs.register_error(_ERRORS, _keep_as_surrogates)
 class Text:
     """A reader takes characters from the start of `pending`, and calls `read_more` until the file has `ended`."""
 
-    def __init__(self, source: Source, *, code_pages: bool = True) -> None:
-        """`code_pages` says whether one may be guessed."""
+    def __init__(self, source: Source, *, code_pages: bool = True, declared: str | None = None) -> None:
+        """`code_pages` says whether one may be guessed. One that the file has `declared` replaces the guess."""
+        self._declared = declared
         self._source = source
         self._may_guess = code_pages and source.options.encoding is None
-        self.encoding = source.options.encoding
+        # Text in ISO 2022 is all ASCII bytes, so there would be no guess to replace.
+        self.encoding = source.options.encoding or (declared if (declared or "").startswith("iso2022") else None)
         self._blocks = self._decode()
         self.pending = ""
         """What has been read and not yet taken."""
@@ -75,7 +77,9 @@ class Text:
         if is_guess and first_utf8_line(data, self.encoding):
             # For chardet one bad byte rules out UTF-8. It should break its own record, and not garble all the others.
             self.encoding, is_guess = "utf-8", False
-        if is_guess:
+        if is_guess and self._declared:
+            self.encoding = self._declared
+        elif is_guess:
             warn_of_guess(data, self.encoding, self._source.name)
 
         decoder = codecs.getincrementaldecoder(self.encoding)(_ERRORS)
