@@ -46,7 +46,7 @@ def texts(count, shortest=3, longest=60):
 def text_config(family, **settings):
     tokens = tokenizer()
     special = {"pad_token_id": tokens.pad_token_id, "eos_token_id": tokens.eos_token_id, "bos_token_id": None}
-    return transformers.AutoConfig.for_model(family, vocab_size=len(tokens), **special | settings)
+    return transformers.AutoConfig.for_model(family, **{"vocab_size": len(tokens)} | special | settings)
 
 
 def save(folder, auto_class, config, processor=None, dtype=torch.float32):
@@ -101,4 +101,27 @@ def sentence_encoder(folder):
     width = SMALL["hidden_size"]
     modules = [Transformer(str(encoder(folder / "encoder"))), Pooling(width), Dense(width, 16)]
     SentenceTransformer(modules=modules, device="cpu").save(str(folder), create_model_card=False)
+    return folder
+
+
+def reranker(folder):
+    config = text_config("bert", num_labels=1, **SMALL)
+    return save(folder, transformers.AutoModelForSequenceClassification, config)
+
+
+def image_classifier(folder):
+    config, processor = transformers.ViTConfig(num_labels=3, **SMALL_VISION), transformers.ViTImageProcessorPil(size=32)
+    return save(folder, transformers.AutoModelForImageClassification, config, processor)
+
+
+def whisper(folder):
+    sizes = {"d_model": 64, "max_target_positions": 12, "init_std": 0.3, "begin_suppress_tokens": None}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
+    config = text_config("whisper", decoder_start_token_id=0, **sizes)
+    save(folder, transformers.AutoModelForSpeechSeq2Seq, config)
+    transformers.WhisperFeatureExtractor().save_pretrained(folder)
+    # Seeded weights would seldom end a text.
+    ends = {"eos_token_id": config.eos_token_id, "forced_eos_token_id": config.eos_token_id}
+    transformers.GenerationConfig(decoder_start_token_id=0, pad_token_id=0, **ends).save_pretrained(folder)
     return folder

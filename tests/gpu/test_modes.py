@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from gpu import seeded
 from gpu.cases import CASES
 
 # Of the distance between two answers, as a share of their size.
@@ -74,3 +75,12 @@ def test_a_run_asks_only_what_is_missing_and_a_rerun_asks_nothing_on_any_device(
     computed_in.clear()
     assert run({"device": "cpu"}).to_list() == resumed.to_list()
     assert not computed_in
+
+
+def test_a_token_that_the_model_lacks_fails_only_its_row(ask, saved):
+    model = saved(seeded.classifier, vocab_size=len(seeded.tokenizer()) - 1)
+    rows = ask(model, [{"text": f"a{seeded.IMAGE}"}, {"text": "b"}], mode="classify", max_failed_fraction=1).to_list()
+    assert [row["output_error"] for row in rows] == [
+        "bad prompt: the tokenizer has the token <image>, and the model does not.",
+        None,
+    ]

@@ -49,6 +49,7 @@ class Encoder(Runner):
             raise BadJob(f"engine_options.max_model_len is {self._limit}, which leaves no room for text. Raise it.")
         # Only a few families, such as XLNet's, give a single text token types other than the default.
         self._has_token_types = any(tokenizer("a").get("token_type_ids", ()))
+        self._vocabulary = getattr(checkpoint.config.get_text_config(), "vocab_size", None)
         self._pads_left = checkpoint.config.model_type == "xlnet"
         checkpoint.network.config.use_cache = False
 
@@ -128,6 +129,10 @@ class Encoder(Runner):
             return RowError(
                 TOO_LONG, f"{self._what} has more than the model's {self._limit} tokens. Set truncate to cut it."
             )
+        # On a GPU such an id would stop the device, and so every run of the job.
+        if self._vocabulary and max(text.ids, default=0) >= self._vocabulary:
+            token = self._tokenizer.convert_ids_to_tokens(max(text.ids))
+            return RowError("bad prompt", f"the tokenizer has the token {token}, and the model does not.")
         return [Row(len(text.ids), text)] if text.ids else RowError("empty prompt", "it has no tokens.")
 
 
