@@ -192,3 +192,8 @@ def test_a_url_whose_password_could_not_be_hidden_is_refused_without_showing_it(
     with pytest.raises(BadJob, match="percent-encode") as refused:
         rowmill.check(input=f"postgresql://me:{password}@127.0.0.1:1/shop", model="m")
     assert "Sekr3t" not in str(refused.value)
+
+
+def test_a_second_statement_after_a_line_of_dashes_is_refused(label):
+    with pytest.raises(InputRefused, match="cannot read"):
+        label(input_options={"query": f"select * from reviews; {'-' * 120}\nselect 1"})

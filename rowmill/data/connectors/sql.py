@@ -22,7 +22,8 @@ Cursor = Any
 STAGING = "rowmill_new_rows"
 """A temporary table. The slow part of publishing fills it, and holds up nobody."""
 _NAME = re.compile(r'"((?:[^"]|"")+)"|([^.]+)')
-_LAST_SEMICOLON = re.compile(r";[;\s]*(--[^\n']*\s*)*\Z")
+# Possessive, or a comment of many dashes could be cut into comments in ever more ways.
+_LAST_SEMICOLON = re.compile(r";[;\s]*(--[^\n']*+\s*+)*\Z")
 
 
 def quoted(name: str) -> str:
@@ -62,7 +63,7 @@ class SqlTable(TableInput, TableOutput):
 
     @abstractmethod
     def _columns(self, cursor: Cursor, table: str) -> dict[str, str]:
-        """Each one's type. None if there is no such table."""
+        """Each one's type. Empty if there is no such table."""
 
     @abstractmethod
     def _tables_read(self, cursor: Cursor, select: str) -> set[str]:
