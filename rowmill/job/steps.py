@@ -18,16 +18,8 @@ INHERITED = (
     *("model", "mode", "system", "sampling", "output_schema", "chat", "continue_final_message"),
     *("choices", "cascade", "reasoning", "tools", "tool_choice", "token_details"),
     *("engine", "engine_options", "revision", "url", "api_key_env", "api_key_block", "headers", "batch"),
-    *(
-        "image_column",
-        "audio_column",
-        "language",
-        "image_access",
-        "truncate",
-        "tensors",
-        "ignore_fields",
-        "body_column",
-    ),
+    *("image_column", "audio_column", "language", "image_access"),
+    *("truncate", "tensors", "ignore_fields", "body_column"),
     *("concurrency", "request_timeout", "max_attempts", "outage_timeout", "requests_per_minute", "tokens_per_minute"),
     *("flush_every", "chunk_rows", "cluster", "input_price", "output_price", "payload_log"),
 )

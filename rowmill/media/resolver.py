@@ -55,11 +55,6 @@ class Resolver(ABC):
         """In order. Raises RowError."""
         return [file for value in _several(cell) if (file := self._one(value))]
 
-    def resolve(self, cell: Any) -> tuple[list[str], bytes | None]:
-        """The digests of the cell's files, and `Request.attachments`. Raises RowError."""
-        files = self.files(cell)
-        return [file.digest for file in files], attachments_of(files) if files else None
-
     @abstractmethod
     def _check(self, content: bytes, name: str) -> None:
         """Raises RowError for a file whose header already shows that it is of no use."""

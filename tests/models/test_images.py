@@ -16,6 +16,7 @@ from rowmill.errors import BadJob, RowError
 from rowmill.job import Job
 from rowmill.job.split import mode_settings
 from rowmill.media.images import ImageResolver, inline_images
+from support.attachments import resolve
 from support.models import VISION, ask, request, texts
 from support.pictures import COLOUR_QUESTION, data_url, picture
 
@@ -56,7 +57,7 @@ def sent(data, tmp_path):
 
     def send(cell, meanwhile=lambda: None, **fields):
         fields = {"input": str(data / "rows.csv"), "image_column": "image"} | fields
-        digests, attachments = resolver_for(tmp_path / "scratch", **fields).resolve(cell)
+        digests, attachments = resolve(resolver_for(tmp_path / "scratch", **fields), cell)
         meanwhile()
         settings = mode_settings(Job(model="any", **fields)).images
         parts = inline_images(message(digests), attachments, settings)[0]["content"][:-1]
@@ -101,7 +102,7 @@ def test_an_image_is_known_by_its_content_however_the_cell_gives_it(data, tmp_pa
         {"bytes": None, "path": "pictures/red [1].png"},
     ]
     resolver = resolver_for(tmp_path / "scratch", input=data / "rows.csv")
-    assert [resolver.resolve(cell)[0] for cell in cells] == [[digest(RED)]] * len(cells)
+    assert [resolve(resolver, cell)[0] for cell in cells] == [[digest(RED)]] * len(cells)
     assert [sent(cell) for cell in cells] == [[RED]] * len(cells)
 
 
@@ -198,9 +199,9 @@ def test_images_that_were_read_ahead_are_not_read_again(web, data, tmp_path):
     cells = [f"{url}/1.png", [{"path": f"{url}/2.png"}, BLUE], None, f"{url}/gone.png"]
     resolver.read_ahead(cells)
     assert sorted(asked) == ["/1.png", "/2.png", "/gone.png"]
-    assert [resolver.resolve(cell)[0] for cell in cells[:3]] == [[digest(RED)], [digest(RED), digest(BLUE)], []]
+    assert [resolve(resolver, cell)[0] for cell in cells[:3]] == [[digest(RED)], [digest(RED), digest(BLUE)], []]
     with pytest.raises(RowError, match="HTTP 404"):
-        resolver.resolve(cells[3])
+        resolve(resolver, cells[3])
     assert len(asked) == 3
 
 
@@ -251,7 +252,7 @@ def test_smolvlm_names_colours_while_a_torn_image_and_an_overlong_row_fail_alone
     resolver = resolver_for(tmp_path / "scratch", **fields)
 
     def asking(cell, text=COLOUR_QUESTION):
-        digests, attachments = resolver.resolve(cell)
+        digests, attachments = resolve(resolver, cell)
         return request({"messages": message(digests, text)}, attachments=attachments)
 
     requests = [asking("pictures/red [1].png"), asking(BLUE), asking(RED[:-40]), asking([RED] * 3), asking(None, "Hi")]

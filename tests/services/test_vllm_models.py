@@ -9,6 +9,7 @@ from rowmill import Job
 from rowmill.job.settings import ImageSettings, InputSettings
 from rowmill.media.images import ImageResolver
 from rowmill.types import Model
+from support.attachments import resolve
 from support.models import SENTENCES, VISION, request, texts, tokenizer_of
 from support.parts import engine_of
 from support.pictures import COLOUR_QUESTION, picture
@@ -83,7 +84,7 @@ def test_smolvlm_names_colours_on_vllm_and_on_a_server(tmp_path):
     options = {"enforce_eager": True, "max_model_len": 512, "mm_processor_kwargs": processor}
 
     def asking(colour, kind):
-        [digest], attachments = resolver.resolve(picture(colour, kind))
+        [digest], attachments = resolve(resolver, picture(colour, kind))
         parts = [{"type": "image", "digest": digest}, {"type": "text", "text": COLOUR_QUESTION}]
         return request({"messages": [{"role": "user", "content": parts}]}, attachments=attachments)
 

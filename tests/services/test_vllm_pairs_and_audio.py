@@ -11,6 +11,7 @@ from rowmill import Job
 from rowmill.job.settings import ImageSettings, InputSettings
 from rowmill.media.audio import AudioResolver
 from rowmill.types import Model
+from support.attachments import resolve
 from support.models import SCORER, SPEECH, request
 from support.parts import engine_of
 from support.sounds import CLIPS, SPOKEN, samples_of, says, silence, wav
@@ -69,7 +70,7 @@ def test_vllm_a_server_and_transformers_transcribe_what_espeak_says(tmp_path, mo
         return [row["output"] for row in result.to_list()]
 
     resolver = AudioResolver(ImageSettings(), InputSettings("unused.csv"), tmp_path)
-    [digest], attachments = resolver.resolve(rows[0]["audio"])
+    [digest], attachments = resolve(resolver, rows[0]["audio"])
 
     async def run():
         async with engine("vllm", SPEECH, engine_options=EXACT, **fields) as managed, url_of(managed) as url:

@@ -4,8 +4,7 @@ import hashlib
 import json
 import re
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import datasets
 import pytest
@@ -62,26 +61,7 @@ class DatasetHub:
 @contextmanager
 def dataset_hub(cache):
     hub = DatasetHub()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-            status, headers, content = hub.reply(self.path, self.headers, form)
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(content)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            return content
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        do_POST = do_GET
-
-        def log_message(self, *args):
-            pass
-
-    with serving_as_the_hub(Handler, cache) as url, pytest.MonkeyPatch.context() as patch:
+    with serving_as_the_hub(hub.reply, cache) as url, pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_ENDPOINT", url)
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
         patch.setattr(datasets.config, "HF_HUB_OFFLINE", False)

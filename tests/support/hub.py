@@ -4,6 +4,7 @@ import hashlib
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
 
 import pytest
 from huggingface_hub import constants
@@ -40,9 +41,18 @@ class FakeHub:
 def fake_hub(cache):
     hub = FakeHub(cache)
 
+    with serving_as_the_hub(lambda path, headers, form: hub.reply(path, headers.get("Authorization")), cache):
+        yield hub
+
+
+@contextmanager
+def serving_as_the_hub(reply, cache):
+    """Yields its URL. `reply` takes a request's path, headers and form, and gives a status, headers and content."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            status, headers, content = hub.reply(self.path, self.headers.get("Authorization"))
+            form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+            status, headers, content = reply(self.path, self.headers, form)
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(content)}).items():
                 self.send_header(name, value)
@@ -52,17 +62,12 @@ def fake_hub(cache):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
+        do_POST = do_GET
+
         def log_message(self, *args):
             pass
 
-    with serving_as_the_hub(Handler, cache):
-        yield hub
-
-
-@contextmanager
-def serving_as_the_hub(handler, cache):
-    """Yields its URL."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, pytest.MonkeyPatch.context() as patch:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as patch:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         patch.setattr(constants, "ENDPOINT", url)

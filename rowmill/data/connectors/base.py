@@ -56,6 +56,11 @@ class TableOutput(ABC):
         """A reader sees all of the old rows or all of the new. Returns the new version, if the table has versions."""
 
 
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    """Gives the columns of a table that may have no rows."""
+    return pa.record_batch([pa.nulls(0, field.type) for field in schema], schema)
+
+
 def rows_at_once(row_bytes: float) -> int:
     """For a library that sizes its batches in rows, of which each may hold an image."""
     return max(1, min(BATCH_ROWS, int(BATCH_BYTES / max(row_bytes, 1))))

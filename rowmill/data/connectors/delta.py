@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from rowmill._util.files import Location
 from rowmill._util.secrets import redact
-from rowmill.data.cells import no_rows
-from rowmill.data.connectors.base import TableInput, TableOutput, cause_of, rows_at_once
+from rowmill.data.connectors.base import TableInput, TableOutput, cause_of, empty_batch, rows_at_once
 from rowmill.data.connectors.column_types import common_scalar, converted, refuse_names_alike
 from rowmill.data.connectors.delta_options import delta_options
 from rowmill.data.layouts import DELTA, layout_of
@@ -57,7 +56,7 @@ class DeltaLake(TableInput, TableOutput):
             stream = QueryBuilder(_scan_settings(table)).register("input", table).execute("select * from input")
             with pa.RecordBatchReader.from_stream(stream) as batches:
                 schema = pa.schema({one.name: with_leaves(one.type, _without_views) for one in batches.schema})
-                yield pa.record_batch([cells.chunk(0) for cells in no_rows(schema).columns], schema)
+                yield empty_batch(schema)
                 yield from (batch.cast(schema) for batch in batches)
         except Exception as error:  # deltalake raises plain Exceptions too.
             remedy = "Check input_options.version and storage_options, and that none of its files were removed."

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from rowmill._util.files import Location
 from rowmill._util.secrets import reveal
+from rowmill.data.connectors.base import empty_batch
 from rowmill.data.connectors.column_types import common_scalar
 from rowmill.data.connectors.sql import STAGING, Cursor, SqlTable, quoted
 from rowmill.data.readers.base import refuse_repeated
@@ -71,8 +72,7 @@ class PostgreSql(SqlTable):
         tests = {field.name: test for field in schema if (test := _test_for_misreading(field))}
         columns = [*map(_selected, schema), *(condition for condition, _ in tests.values())]
         batches = cursor.execute(f"select {', '.join(columns)} from ({select}) as input").fetch_record_batch()
-        none = pa.record_batch([pa.nulls(0, field.type) for field in batches.schema], batches.schema)
-        for batch in _at_least_one(batches, none):
+        for batch in _at_least_one(batches):
             for (name, (_, cause)), is_misread in zip(tests.items(), batch.columns[len(schema) :], strict=True):
                 if is_misread.true_count:
                     raise self._unreadable(name, cause)
@@ -145,7 +145,7 @@ class PostgreSql(SqlTable):
 
 def _selected(field: pa.Field) -> str:
     """The driver gives a type that it does not know, such as inet or vector, as raw bytes."""
-    name, own_type = quoted(field.name), (field.metadata or {}).get(b"POSTGRESQL:type", b"").decode()
+    name, own_type = quoted(field.name), _type_name(field)
     if own_type in _CASTS:
         return f"{name}::{_CASTS[own_type]}"
     if _is_read_as_json(field):
@@ -155,7 +155,7 @@ def _selected(field: pa.Field) -> str:
 
 def _is_read_as_json(field: pa.Field) -> bool:
     """A composite, or an array of anything but the plainest values."""
-    is_cast = (field.metadata or {}).get(b"POSTGRESQL:type", b"").decode().removeprefix("_") in _CASTS
+    is_cast = _type_name(field).removeprefix("_") in _CASTS
     if pa.types.is_list(field.type):
         item = field.type.value_type
         return is_cast or isinstance(item, pa.OpaqueType) or pa.types.is_temporal(item) or bool(item.num_fields)
@@ -173,10 +173,15 @@ def _test_for_misreading(field: pa.Field) -> tuple[str, str] | None:
     return None
 
 
+def _type_name(field: pa.Field) -> str:
+    """PostgreSQL's own. An array's is that of its items, after an underscore."""
+    return (field.metadata or {}).get(b"POSTGRESQL:type", b"").decode()
+
+
 def _is_numeric(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.OpaqueType) and kind.type_name == "numeric"
 
 
-def _at_least_one(batches: pa.RecordBatchReader, none: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    yield next(batches, none)
+def _at_least_one(batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    yield next(batches, empty_batch(batches.schema))
     yield from batches

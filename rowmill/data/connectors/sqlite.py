@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill._util.files import Location
-from rowmill.data.connectors.base import rows_at_once
+from rowmill.data.connectors.base import empty_batch, rows_at_once
 from rowmill.data.connectors.column_types import common_scalar, refuse_names_alike
 from rowmill.data.connectors.sql import Cursor, SqlTable, quoted
 from rowmill.data.readers.base import refuse_repeated
@@ -70,7 +70,7 @@ class Sqlite(SqlTable):
         columns, row_bytes = _survey(cursor, select, names)
         cursor.adbc_statement.set_options(**{_BATCH_ROWS: str(rows_at_once(row_bytes))})
         schema = pa.schema({column.name: column.arrow_type for column in columns})
-        yield pa.RecordBatch.from_pylist([], schema)
+        yield empty_batch(schema)
         selected = ", ".join(f"{column.value}, {column.state}" for column in columns)
         for batch in cursor.execute(f"select {selected} from ({select})").fetch_record_batch():
             values, states = batch.columns[::2], batch.columns[1::2]
