@@ -29,33 +29,41 @@ _LOOK_AHEAD_ROWS = 100_000
 def from_data_files(
     found: InputFiles, settings: InputSettings, folder: Path, limit: int | None, columns: list[str]
 ) -> Table:
-    digests: list[str] = []
-    header: pa.Schema | None = None
     with TableWriter(folder) as writer:
-        for file in found.files:
-            name = relative_name(file, found.root)
-            added = path_columns(name, settings, columns)
-            own = [column for column in columns if match_column(column, list(added)) is None] or columns
-            source = Source(file, settings, own, writer.folder, sampling=limit is not None)
-            try:
-                with source:
-                    _add_file(source, name, added, writer, limit, settings)
-            except FileNotFoundError:
-                raise missing(file) from None
-            writer.end_file(name, source.unit, source.delimiter)
-            digests.append(source.digest)
-            if header is None and source.schema:
-                more = [pa.field(column, pa.string()) for column in added if column not in source.schema.names]
-                header = pa.schema([*source.schema, *more], source.schema.metadata)
-            if writer.rows == limit:
-                break
+        digests, header = add_data_files(writer, found, settings, limit, columns)
         if not writer.rows:
             where = found.files[0] if len(found.files) == 1 else found.root
             if header:
                 writer.columns.see_table(no_rows(header))
             remedy = "Check that it is the right input, and was saved whole."
             allow_no_rows(writer, settings, [] if header else columns, f"{where}: there are no rows. {remedy}")
-        return writer.finish(_combined(digests) if limit is None else None)
+        return writer.finish(combined_digest(digests) if limit is None else None)
+
+
+def add_data_files(
+    writer: TableWriter, found: InputFiles, settings: InputSettings, limit: int | None, columns: list[str]
+) -> tuple[list[str], pa.Schema | None]:
+    """Returns each file's digest, and the columns of the first file that names them even without rows."""
+    digests: list[str] = []
+    header: pa.Schema | None = None
+    for file in found.files:
+        name = relative_name(file, found.root)
+        added = path_columns(name, settings, columns)
+        own = [column for column in columns if match_column(column, list(added)) is None] or columns
+        source = Source(file, settings, own, writer.folder, sampling=limit is not None)
+        try:
+            with source:
+                _add_file(source, name, added, writer, limit, settings)
+        except FileNotFoundError:
+            raise missing(file) from None
+        writer.end_file(name, source.unit, source.delimiter)
+        digests.append(source.digest)
+        if header is None and source.schema:
+            more = [pa.field(column, pa.string()) for column in added if column not in source.schema.names]
+            header = pa.schema([*source.schema, *more], source.schema.metadata)
+        if writer.rows == limit:
+            break
+    return digests, header
 
 
 def _add_file(
@@ -69,7 +77,7 @@ def _add_file(
     read = reader_for(source, extension(file_name(source.location)))
     with closing(read(source)) as row_groups:
         for number, whole in enumerate(row_groups):
-            starts_a_later_file = number == 0 and writer.rows > 0
+            starts_a_later_file = number == 0 and len(writer.columns) > 0
             if starts_a_later_file and source.has_header and isinstance(whole.rows, pa.Table):
                 _refuse_a_row_as_header(whole.rows.column_names, writer.columns, source)
             rows = with_path_columns(whole, added, name, settings)
@@ -107,5 +115,5 @@ def _refuse_a_row_as_header(names: list[str], earlier: Columns, source: Source) 
         raise InputRefused(f"{source.name}: {cause}. {remedy} If none has one, set input_options.header_line: 0.")
 
 
-def _combined(digests: list[str]) -> str:
+def combined_digest(digests: list[str]) -> str:
     return digests[0] if len(digests) == 1 else hashlib.sha256("\n".join(digests).encode()).hexdigest()

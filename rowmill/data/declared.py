@@ -53,12 +53,16 @@ def check_type_names(schema: Mapping[str, str]) -> None:
             raise BadJob(f"input_schema.{column}: there is no type {name}. Use one of {', '.join(_TYPES)}.{hint}")
 
 
-def declare(table: Table, settings: InputSettings) -> Table:
-    """The table with its declared columns converted. A value that does not fit refuses it, or marks its row."""
-    kinds = _to_convert(table, settings)
-    if not kinds:
+def declared_schema(table: Table, settings: InputSettings) -> pa.Schema:
+    """The columns that are to be converted, under their new types."""
+    return pa.schema({name: _arrow_type(table, name, kind) for name, kind in _to_convert(table, settings).items()})
+
+
+def declare(table: Table, settings: InputSettings, schema: pa.Schema) -> Table:
+    """The table with the columns of `declared_schema` converted. A value that does not fit refuses it, or is marked."""
+    if not schema:
         return table
-    schema = pa.schema({name: _arrow_type(table, name, kind) for name, kind in kinds.items()})
+    kinds = _to_convert(table, settings)
     path = Path(table.folder, "declared.arrow")
 
     def failures() -> Iterator[tuple[int, Failure]]:

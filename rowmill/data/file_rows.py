@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rowmill._util import jsontext
 from rowmill._util.files import Location
+from rowmill.data.data_files import combined_digest
 from rowmill.data.file_columns import partition_values, relative_name
 from rowmill.data.file_kinds import DOCUMENTS
 from rowmill.data.file_names import extension
@@ -17,7 +18,7 @@ from rowmill.data.readers.base import RowGroup
 from rowmill.data.readers.documents import read_text
 from rowmill.data.readers.source import Source
 from rowmill.data.sizes import BATCH_BYTES, BATCH_ROWS
-from rowmill.data.table import FILE_UNIT, NAMES, Table
+from rowmill.data.table import FILE_UNIT, Table
 from rowmill.data.table_writer import TableWriter
 from rowmill.errors import InputRefused, StorageError
 from rowmill.job.settings import InputSettings
@@ -27,31 +28,36 @@ _Row = tuple[dict[str, str | None], Failure | None]
 
 
 def from_each_file(found: InputFiles, settings: InputSettings, folder: Path, limit: int | None) -> Table:
-    """A file that cannot be read fails its own row, whatever `checks.on_invalid` says."""
-    files, digest = found.files[:limit], hashlib.sha256()
-    with TableWriter(folder) as writer, (writer.folder / NAMES).open("wb") as names:
+    with TableWriter(folder) as writer:
+        digests = add_each_file(writer, replace(found, files=found.files[:limit]), settings)
+        return replace(writer.finish(combined_digest(digests)), files=len(digests))
 
-        def row(file: Location) -> _Row:
-            name = relative_name(file, found.root)
-            names.write(jsontext.dumps(name) + b"\n")
-            values: dict[str, str | None] = {"path": name}
-            failure = None
-            if found.format == DOCUMENTS:
-                source = Source(file, settings, (), writer.folder, sampling=False)
-                values["text"], failure = _text(source, name)
-            values |= {key: value for key, value in partition_values(name).items() if key not in values}
-            digest.update(jsontext.dumps(values))
-            return values, failure
 
-        own = ["path", "text"] if found.format == DOCUMENTS else ["path"]
-        writer.columns.see_table(pa.schema(dict.fromkeys(own, pa.string())).empty_table())
-        for rows in _batches(map(row, files)):
-            keys = dict.fromkeys(key for values, _ in rows for key in values)
-            table = pa.Table.from_pylist([values for values, _ in rows], pa.schema(dict.fromkeys(keys, pa.string())))
-            failures = {index: failure for index, (_, failure) in enumerate(rows) if failure}
-            writer.add(RowGroup(table, range(writer.rows, writer.rows + len(rows)), failures=failures))
-        writer.end_file(found.root.name, FILE_UNIT)
-        return replace(writer.finish(digest.hexdigest()), files=len(files))
+def add_each_file(writer: TableWriter, found: InputFiles, settings: InputSettings) -> list[str]:
+    """Returns a digest of each row. A file that cannot be read fails its own row, whatever `checks.on_invalid` says."""
+    digests = []
+
+    def row(file: Location) -> _Row:
+        name = relative_name(file, found.root)
+        writer.add_file_name(name)
+        values: dict[str, str | None] = {"path": name}
+        failure = None
+        if found.format == DOCUMENTS:
+            source = Source(file, settings, (), writer.folder, sampling=False)
+            values["text"], failure = _text(source, name)
+        values |= {key: value for key, value in partition_values(name).items() if key not in values}
+        digests.append(hashlib.sha256(jsontext.dumps(values)).hexdigest())
+        return values, failure
+
+    own = ["path", "text"] if found.format == DOCUMENTS else ["path"]
+    writer.columns.see_table(pa.schema(dict.fromkeys(own, pa.string())).empty_table())
+    for rows in _batches(map(row, found.files)):
+        keys = dict.fromkeys(key for values, _ in rows for key in values)
+        table = pa.Table.from_pylist([values for values, _ in rows], pa.schema(dict.fromkeys(keys, pa.string())))
+        failures = {index: failure for index, (_, failure) in enumerate(rows) if failure}
+        writer.add(RowGroup(table, range(writer.rows, writer.rows + len(rows)), failures=failures))
+    writer.end_file(found.root.name, FILE_UNIT)
+    return digests
 
 
 def _text(source: Source, name: str) -> tuple[str | None, Failure | None]:

@@ -11,11 +11,11 @@ from rowmill._util.files import Location
 from rowmill.data.connectors import table_input
 from rowmill.data.connectors.base import TableInput
 from rowmill.data.data_files import from_data_files
-from rowmill.data.declared import check_type_names, declare
+from rowmill.data.declared import check_type_names, declare, declared_schema
 from rowmill.data.file_kinds import ROW_FOR_EACH_FILE, suggestion
 from rowmill.data.file_names import extension, file_name
 from rowmill.data.file_rows import from_each_file
-from rowmill.data.input_files import input_files, missing
+from rowmill.data.input_files import InputFiles, input_files, missing
 from rowmill.data.memory.reader import read_in_memory
 from rowmill.data.names import loose, match_column
 from rowmill.data.readers import EXTENSIONS
@@ -42,7 +42,7 @@ def ingest(settings: InputSettings, folder: Path, *, limit: int | None = None, c
         table = _from_table(source, settings, folder, limit, columns)
     else:
         table = _from_files(settings, folder, limit, columns)
-    return declare(table, settings) if settings.schema else table
+    return declare(table, settings, declared_schema(table, settings)) if settings.schema else table
 
 
 def _from_memory(value: object, settings: InputSettings, folder: Path, limit: int | None, columns: list[str]) -> Table:
@@ -90,20 +90,31 @@ def _refuse_undecodable(rows: pa.Table, earlier: int, name: str) -> None:
             raise InputRefused(f"{place}, cannot be read: {error}. Correct the value, or cast it to bytes.") from None
 
 
-def _from_files(settings: InputSettings, folder: Path, limit: int | None, columns: list[str]) -> Table:
+def files_to_read(settings: InputSettings) -> InputFiles:
+    """Raises InputRefused, or BadJob for options that these files have no use for."""
     found = input_files(settings)
     if found.format in ROW_FOR_EACH_FILE:
         refuse_other_options(settings, ("format", "encoding", "max_record_mb"), f"read as {found.format}")
         if len(found.files) == 1 and not found.files[0].fs.exists(found.files[0].path):
             raise missing(found.files[0])
-        return from_each_file(found, settings, folder, limit)
+        return found
     for_tables = {"table", "query", "config", "version", *([] if found.is_a_split else ["split"])}
     refuse_other_options(
         settings, InputOptions.model_fields.keys() - for_tables, "files, with no splits or versions to choose from"
     )
-    # Prose reads as a table with a fault, or as one whose header is its first line.
-    could_be_prose = not found.format and not any(map(_is_named_as_data, found.files))
-    hint = suggestion(found.extensions) if could_be_prose else ""
+    return found
+
+
+def could_be_prose(found: InputFiles) -> bool:
+    """Prose reads as a table with a fault, or as one whose header is its first line."""
+    return not found.format and not any(map(_is_named_as_data, found.files))
+
+
+def _from_files(settings: InputSettings, folder: Path, limit: int | None, columns: list[str]) -> Table:
+    found = files_to_read(settings)
+    if found.format in ROW_FOR_EACH_FILE:
+        return from_each_file(found, settings, folder, limit)
+    hint = suggestion(found.extensions) if could_be_prose(found) else ""
     try:
         table = from_data_files(found, settings, folder, limit, columns)
     except InputRefused as error:

@@ -51,6 +51,13 @@ class Columns:
         for name, values in _by_key(records).items():
             self._columns[name].see_values(values, surrogates)
 
+    def see_columns(self, later: "Columns") -> None:
+        """As if it had seen the values that `later` has."""
+        if self._first is None:
+            self._first = later._first
+        for name, column in later._columns.items():
+            self._columns[name].see_column(column)
+
     def schema(self) -> pa.Schema:
         schema = pa.schema({name: column.settled() for name, column in self._columns.items()})
         if self._first is None or (schema.names, schema.types) != (self._first.names, self._first.types):
@@ -97,6 +104,19 @@ class _Column:
         if pa.types.is_dictionary(self.type) and self.type == cells.type and self.type.index_type.bit_width < 32:
             for chunk in cells.chunks:
                 self._see_categories(chunk.dictionary)
+
+    def see_column(self, other: "_Column") -> None:
+        self.has_wide_integer |= other.has_wide_integer
+        self.has_integer_as_float |= other.has_integer_as_float
+        self.has_nanoseconds |= other.has_nanoseconds
+        self.has_mixed_time_units |= other.has_mixed_time_units
+        self._outgrows_index |= other._outgrows_index
+        try:
+            self.type = self._common(self.type, other.type)
+        except _NoCommonType:
+            self.type = JSON
+        if self.type == other.type and pa.types.is_dictionary(self.type) and other._categories is not None:
+            self._see_categories(other._categories)
 
     def _see_categories(self, dictionary: pa.Array) -> None:
         """pandas gives each file the narrowest index for its own categories, which may not do for those of all."""

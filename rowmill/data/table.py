@@ -20,6 +20,7 @@ import orjson
 import pyarrow as pa
 
 from rowmill._util import jsontext
+from rowmill.data.failure_share import Baseline, Tally
 from rowmill.data.partition import Partition
 from rowmill.types import EMPTY, Failure
 
@@ -71,16 +72,6 @@ class FailedValues:
     @property
     def error_column(self) -> str:
         return f"{self.columns[0]}_error"
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """The failures that a table had when its rows were last dropped, repeated or collected."""
-
-    rows: int = 0
-    """How many of its rows had failed."""
-    share: Fraction = Fraction(0)
-    """What they count as for the failure budget, which is not their share of these rows."""
 
 
 @dataclass(frozen=True)
@@ -160,14 +151,14 @@ class Table:
                     mark = next(marks, None)
                 cells = {name: by_name[name] for name in asked if name in by_name}
                 extra = tuple(name for name in asked if name in added or name in piece.added)
-                parents = self._lines(start, rows) if self.parent else None
+                parents = self.lines(start, rows) if self.parent else None
                 yield Partition(start, rows, schema, failures, cells, piece.written, extra, columns is None, parents)
 
     def _stored(self, origin: Origin, columns: list[str] | None) -> Generator[Partition, None, None]:
         """The partitions as they were written, with at least these columns. None stands for all."""
         start, offset = origin.start, origin.offsets[1]
         read, schema = columns != [], pa.schema([])
-        with pa.OSFile(str(Path(self.folder, DATA))) as data:
+        with pa.OSFile(str(Path(self.folder, DATA))) if read else pa.BufferReader(b"") as data:
             for rows, size, stored in json_lines(Path(self.folder, INDEX), origin.offsets[0]):
                 if start == origin.start + origin.rows:
                     return
@@ -189,7 +180,7 @@ class Table:
 
     def place(self, row: int, origin: Origin | None = None) -> str:
         """Where the row with this id came from, as in `reviews.csv line 7`."""
-        [line] = self._lines(row, 1)
+        [line] = self.lines(row, 1)
         if self.parent:
             return self.parent.place(line)
         origin = origin or next(origin for origin in self.origins() if row < origin.start + origin.rows)
@@ -197,7 +188,8 @@ class Table:
             return str(next(islice(json_lines(Path(self.folder, NAMES)), row, None)))
         return f"{origin.name} {origin.unit} {line}".lstrip()
 
-    def _lines(self, start: int, rows: int) -> Sequence[int]:
+    def lines(self, start: int, rows: int) -> Sequence[int]:
+        """See LINES."""
         with Path(self.folder, LINES).open("rb") as lines:
             lines.seek(8 * start)
             return array("q", lines.read(8 * rows))
@@ -234,21 +226,26 @@ class Table:
                 last = row
                 yield row, failure
 
+    def failed_rows(self) -> int:
+        return sum(1 for _ in self.failures())
+
+    def tally(self) -> Tally:
+        return Tally(self.rows, self.failed_rows(), self.baseline)
+
     def failed_share(self) -> Fraction:
-        """What the failure budget judges: the baseline, and the share of these rows that has failed since."""
-        return self.least_failed_share(self._failed_rows())
+        return self.tally().share
 
     def least_failed_share(self, failed_rows: int) -> Fraction:
         """The least that it can be when this many rows have failed, which may be among the baseline's."""
-        since = Fraction(max(0, failed_rows - self.baseline.rows), self.rows or 1)
-        return min(Fraction(1), self.baseline.share + since)
+        return Tally(self.rows, failed_rows, self.baseline).share
 
-    def with_failed_share(self, share: Fraction) -> Self:
-        """The same rows, whose failures so far count as this share."""
-        return replace(self, baseline=Baseline(self._failed_rows(), share))
+    def with_baseline(self, *sources: "Table") -> Self:
+        """The same rows, whose failures so far count as the highest share that failed of these tables."""
+        return replace(self, baseline=Baseline(self.failed_rows(), tuple(source.tally() for source in sources)))
 
-    def _failed_rows(self) -> int:
-        return sum(1 for _ in self.failures())
+    def added_names(self) -> list[str]:
+        """The columns that steps added."""
+        return [name for path in self.extensions for name in names_in(path)]
 
     @property
     def _layers(self) -> list[str]:
@@ -291,6 +288,11 @@ def write_marks(folder: str, marks: Iterable[list[Any]]) -> str:
     with path.open("wb") as file:
         file.writelines(jsontext.dumps(mark) + b"\n" for mark in marks)
     return str(path)
+
+
+def names_in(path: str) -> list[str]:
+    with pa.OSFile(path) as file:
+        return pa.ipc.open_file(file).schema.names
 
 
 def _next_rows(stream: pa.RecordBatchReader, rows: int) -> pa.Table:

@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +13,13 @@ import pyarrow as pa
 
 from rowmill._util import jsontext
 from rowmill.data.compact import with_own_buffers
+from rowmill.data.partition import Partition
 from rowmill.data.readers.base import JsonRows, RowGroup
 from rowmill.data.schema import Columns
 from rowmill.data.sizes import BATCH_BYTES, BATCH_ROWS
-from rowmill.data.table import DATA, INDEX, LINES, ORIGINS, SCHEMA, Origin, Stored, Table
+from rowmill.data.table import DATA, INDEX, LINES, NAMES, ORIGINS, SCHEMA, Origin, Stored, Table
 from rowmill.errors import RowmillError
+from rowmill.types import Failure
 
 _MARKS = "marks.jsonl"
 
@@ -47,7 +49,7 @@ class TableWriter(ExitStack):
         self._file_start = _FileStart(row=0, partition=0, offsets=(0, 0))
 
     def __enter__(self) -> Self:
-        names = (DATA, INDEX, LINES, ORIGINS, _MARKS)
+        names = (DATA, INDEX, LINES, ORIGINS, NAMES, _MARKS)
         self._open = {name: self.enter_context((self.folder / name).open("wb")) for name in names}
         return self
 
@@ -66,11 +68,29 @@ class TableWriter(ExitStack):
             rows = with_own_buffers(rows)
             self.columns.see_table(rows)
             stored = self._write_arrow(rows)
-        self._open[LINES].write(array("q", row_group.lines))
-        self._log(INDEX, [len(row_group), data.tell() - start, stored])
-        for index, failure in sorted(row_group.failures.items()):
+        self._end_partition(start, stored, row_group.lines, row_group.failures)
+
+    def copy(self, partition: Partition, lines: Sequence[int]) -> None:
+        """Adds a partition as another table stores it. Its values are not looked at, so give `finish` a schema."""
+        start = self._open[DATA].tell()
+        if partition.written is None:
+            stored = self._write_arrow(pa.table(partition.cells))
+        else:
+            self._end_stream()
+            self._open[DATA].write(partition.written)
+            stored = Stored.JSON
+        self._end_partition(start, stored, lines, partition.failures)
+
+    def add_file_name(self, name: str) -> None:
+        """Where each row is a file: the name of the next."""
+        self._log(NAMES, name)
+
+    def _end_partition(self, start: int, stored: Stored, lines: Sequence[int], failures: Mapping[int, Failure]) -> None:
+        self._open[LINES].write(array("q", lines))
+        self._log(INDEX, [len(lines), self._open[DATA].tell() - start, stored])
+        for index, failure in sorted(failures.items()):
             self._log(_MARKS, [self.rows + index, *failure])
-        self.rows += len(row_group)
+        self.rows += len(lines)
         self._partitions += 1
 
     def end_file(self, name: str, unit: str, delimiter: str | None = None) -> None:
@@ -83,10 +103,10 @@ class TableWriter(ExitStack):
         offsets = (self._open[INDEX].tell(), self._open[DATA].tell())
         self._file_start = _FileStart(self.rows, self._partitions, offsets)
 
-    def finish(self, digest: str | None = None) -> Table:
+    def finish(self, digest: str | None = None, schema: pa.Schema | None = None) -> Table:
         """Without a digest, the rows' own stands in."""
         self.close()
-        (self.folder / SCHEMA).write_bytes(self.columns.schema().serialize())
+        (self.folder / SCHEMA).write_bytes((self.columns.schema() if schema is None else schema).serialize())
         if digest is None:
             with (self.folder / DATA).open("rb") as data:
                 digest = hashlib.file_digest(data, "sha256").hexdigest()

@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rowmill.data.failure_share import Baseline
 from rowmill.data.partition import Partition
 from rowmill.data.sizes import BATCH_ROWS, spans
-from rowmill.data.table import LINES, Baseline, Origin, Table, json_lines, write_marks
+from rowmill.data.table import LINES, Origin, Table, json_lines, write_marks
 
 Ids = NDArray[np.int64]
 
@@ -41,12 +42,15 @@ class TakenTable(Table):
         """For looking up a few: the pages that are read count as the process's memory."""
         return np.memmap(Path(self.folder, LINES), np.int64, "r") if self.rows else np.zeros(0, np.int64)
 
+    def added_names(self) -> list[str]:
+        return [*self.parent.added_names(), *super().added_names()]
+
     def _stored_schema(self) -> pa.Schema:
         return self.parent.schema
 
     def _stored(self, origin: Origin, columns: list[str] | None) -> Generator[Partition, None, None]:
         start = 0
-        for partition in replace(self.parent, marks=()).partitions(columns):
+        for partition in replace(self.parent, marks=()).partitions(columns) if self.rows else ():
             if start == self.rows:
                 return
             if self.parts and columns is not None:
@@ -59,7 +63,7 @@ class TakenTable(Table):
 
     def _positions_in(self, partition: Partition, start: int) -> Ids:
         """Of the parents of the next rows from `start`, as far as they are in this partition."""
-        parents = np.asarray(self._lines(start, BATCH_ROWS), np.int64)
+        parents = np.asarray(self.lines(start, BATCH_ROWS), np.int64)
         return parents[: np.searchsorted(parents, partition.ids.stop)] - partition.start
 
 
@@ -91,7 +95,7 @@ class Taker:
             marks=tuple(map(inherited, parent.marks)),
             failed_values=tuple(replace(one, marks=inherited(one.marks)) for one in parent.failed_values),
         )
-        return table.with_failed_share(parent.failed_share())
+        return table.with_baseline(parent)
 
 
 def first_rows(table: Table, rows: int, scratch: Path) -> TakenTable:

@@ -1,6 +1,7 @@
 """What a mode is: how a row becomes a request, and how an answer becomes columns."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -10,6 +11,7 @@ import pyarrow as pa
 from rowmill._util import jsontext
 from rowmill.data import Partition, Table
 from rowmill.job.settings import ModeSettings, RequestSettings
+from rowmill.modes.nested_keys import KeyLog
 from rowmill.store import Answer
 from rowmill.store.index import Wanted
 from rowmill.types import Model, Request
@@ -41,6 +43,20 @@ class PlainRequests(NamedTuple):
     shared_bytes: int = 0
 
 
+class Observations(NamedTuple):
+    """What a mode has noticed of the rows that it rendered and the answers that it read, for its warnings."""
+
+    counts: Counter[str]
+    key_logs: list[KeyLog]
+    """One for each of its templates."""
+
+    def add(self, later: "Observations") -> None:
+        """Takes in what the same mode noticed of later rows."""
+        self.counts.update(later.counts)
+        for own, other in zip(self.key_logs, later.key_logs, strict=True):
+            own.add(other)
+
+
 class Mode(ABC):
     """One kind of job, bound to a table's columns. Cheap to construct.
 
@@ -68,6 +84,12 @@ class Mode(ABC):
         self.settings = settings
         self.model = model
         self.schema = schema
+        self.observed = Observations(Counter(), [])
+        self._scratch = scratch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Compiled templates cannot be pickled, so it is constructed again, with the types that it has settled."""
+        return type(self), (self.settings, self.model, self.schema, self._scratch), {"fields": self.fields}
 
     @classmethod
     def wanted_columns(cls, settings: ModeSettings) -> list[str]:

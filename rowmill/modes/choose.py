@@ -34,7 +34,6 @@ class Choose(Prompted):
         self.key_settings = {"choices": list(settings.requests.choices)}
         self._more = self.more_fields(settings)
         self._set_fields(pa.string(), _TYPES | dict.fromkeys(TOKEN_DETAILS, pa.int64()))
-        self._answers = self._without_probabilities = self._with_little_mass = 0
 
     @classmethod
     def more_fields(cls, settings: ModeSettings) -> list[str]:
@@ -50,9 +49,10 @@ class Choose(Prompted):
         probabilities, mass = answer["probabilities"], answer.get("mass")
         answer["confidence"] = max(probabilities) if probabilities else None
         if answer.setdefault("source", MAIN) == MAIN:
-            self._answers += 1
-            self._without_probabilities += probabilities is None
-            self._with_little_mass += mass is not None and mass < _LITTLE_MASS
+            counts = self.observed.counts
+            counts["answers"] += 1
+            counts["without probabilities"] += probabilities is None
+            counts["little mass"] += mass is not None and mass < _LITTLE_MASS
         return answer["label"], *map(answer.get, self._more)
 
     def token_details(self, payload: bytes) -> dict[str, Any]:
@@ -60,14 +60,15 @@ class Choose(Prompted):
 
     def answer_warnings(self) -> list[str]:
         column, warnings = self.settings.output_column, []
-        if self._without_probabilities:
+        counts = self.observed.counts
+        if without := counts["without probabilities"]:
             warnings.append(
-                f"The server gave no log probabilities for {count(self._without_probabilities, 'row')}, whose labels "
+                f"The server gave no log probabilities for {count(without, 'row')}, whose labels "
                 f"come from constrained decoding and whose {column}_confidence is null."
             )
-        if self._with_little_mass > _SHARE_WORTH_A_WARNING * self._answers:
+        if (little := counts["little mass"]) > _SHARE_WORTH_A_WARNING * counts["answers"]:
             warnings.append(
-                f"In {self._with_little_mass:,} of {count(self._answers, 'row')} of {column}, the labels hold under "
+                f"In {little:,} of {count(counts['answers'], 'row')} of {column}, the labels hold under "
                 f"{_LITTLE_MASS:.0%} of the model's probability: it would rather start otherwise, as by thinking, so "
                 "they may be poor. List the labels in the prompt, ask for one alone, and turn its thinking off."
             )

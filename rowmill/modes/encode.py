@@ -30,6 +30,7 @@ class _Encode(Mode):
             self.columns = [self._images.name]
         else:
             self._prompter = create_prompter(settings, schema)
+            self.observed.key_logs.extend(self._prompter.key_logs())
             self.columns = list(self._prompter.columns)
             self.has_prompts, self.health_check = True, b'{"text":"OK"}'
 

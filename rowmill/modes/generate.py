@@ -32,7 +32,6 @@ class Generate(Prompted):
         self._structure = Structure(output_schema) if output_schema is not None else None
         self._tool_calls = ToolCalls(requests.tools) if requests.tools else None
         self._more = self.more_fields(settings)
-        self._with_unshown_reasoning = 0
 
         # Defaults are left out, so that a new sampling option does not change the keys of jobs that never use it.
         self.key_settings = sampling.model_dump(exclude_defaults=True, exclude={"max_tokens"})
@@ -77,7 +76,7 @@ class Generate(Prompted):
     def read(self, payload: bytes, *, is_cut_off: bool = False) -> tuple[Any, ...]:
         answers, rest = read_texts(payload)
         if not self.settings.reasoning and "reasoning" in rest:
-            self._with_unshown_reasoning += 1
+            self.observed.counts["unshown reasoning"] += 1
         if self._more:
             return self._read_all(answers, rest, is_cut_off)
         if self._structure:
@@ -91,10 +90,10 @@ class Generate(Prompted):
         return read_texts(payload)[1] if payload.endswith(b"}]") else {}
 
     def answer_warnings(self) -> list[str]:
-        if not self._with_unshown_reasoning:
+        if not (unshown := self.observed.counts["unshown reasoning"]):
             return []
         return [
-            f"{count(self._with_unshown_reasoning, 'answer')} in {self.settings.output_column} came with reasoning, "
+            f"{count(unshown, 'answer')} in {self.settings.output_column} came with reasoning, "
             "which is stored but in no column. To add one, set reasoning to true: nothing is asked again."
         ]
 

@@ -41,6 +41,11 @@ class KeyLog:
         if spelling in self.uses:
             self._first_without.setdefault(spelling, parent)
 
+    def add(self, later: "KeyLog") -> None:
+        self.found |= later.found
+        for spelling, parent in later._first_without.items():
+            self.miss(spelling, parent)
+
     def never_found(self) -> list[str]:
         return [spelling for spelling in self._first_without if spelling not in self.found]
 

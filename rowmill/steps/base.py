@@ -50,6 +50,10 @@ class StepContext:
     find_tokenizer: Callable[[str | None], tuple[str, Path] | None]
     """The name and the file of the tokenizer that is named, or else of the next model's. None if that is not known."""
 
+    def __getstate__(self) -> dict[str, object]:
+        """`find_tokenizer` holds the whole job, and is of use only while a step is constructed."""
+        return {"input_name": self.input_name, "scratch": self.scratch}
+
 
 class TableStep(Step):
     """A step that asks no model."""

@@ -38,7 +38,7 @@ class CollectStep(TableStep):
         collected = before
         for step in steps:
             collected = collected.marked(_of_parents(table, step, before), step.columns)
-        collected = collected.with_failed_share(max(collected.failed_share(), table.failed_share()))
+        collected = collected.with_baseline(collected, table)
         failures = [FailureReader(_only(collected, one).failures()) for one in collected.failed_values[-len(steps) :]]
 
         schema, fields = table.schema, []

@@ -1,6 +1,7 @@
 """How a step's rows fared. Most of these are sections of the manifest."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field, replace
 
 from rowmill.data import Table
 from rowmill.types import EMPTY, SKIPPED, Failure
@@ -57,6 +58,20 @@ class Counts:
     warnings: list[str] = field(default_factory=list)
     """About its answers."""
 
+    @classmethod
+    def total(cls, shards: Sequence["Counts"]) -> "Counts":
+        """Of the shards of a table, in order. Warnings are about all rows, so they do not add up."""
+        total = cls(
+            RowCounts(*map(sum, zip(*(astuple(shard.rows) for shard in shards), strict=True))),
+            TokenCounts(*map(sum, zip(*(astuple(shard.tokens) for shard in shards), strict=True))),
+            skipped=sum(shard.skipped for shard in shards),
+            unanswered=sum(shard.unanswered for shard in shards),
+        )
+        for shard in shards:
+            for kind, group in shard.errors.items():
+                total.errors.setdefault(total._listed_as(kind), replace(group, rows=0)).rows += group.rows
+        return total
+
     def add_failure(self, table: Table, row: int, failure: Failure, *, is_carried: bool = False) -> None:
         if failure == EMPTY:
             self.rows.empty += 1
@@ -70,7 +85,10 @@ class Counts:
                 self._add_error(table, row, failure)
 
     def _add_error(self, table: Table, row: int, failure: Failure) -> None:
-        kind = failure.kind if failure.kind in self.errors or len(self.errors) < _MOST_KINDS else "other"
+        kind = self._listed_as(failure.kind)
         if kind not in self.errors:
             self.errors[kind] = ErrorGroup(rows=0, first=table.place(row), message=str(failure)[:_MOST_CHARACTERS])
         self.errors[kind].rows += 1
+
+    def _listed_as(self, kind: str) -> str:
+        return kind if kind in self.errors or len(self.errors) < _MOST_KINDS else "other"

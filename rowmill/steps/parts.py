@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,9 +37,12 @@ class PartsStep(TableStep):
     def __init__(self, name: str, settings: Any, context: StepContext) -> None:
         super().__init__(name, settings, context)
         self._source: str = getattr(settings, self.kind)
-        self._expression = cache(
-            partial(Expression, field=self.kind, input_name=context.input_name, scratch=context.scratch)
-        )
+        self._expressions: dict[str, Expression] = {}
+
+    def _expression(self, text: str) -> Expression:
+        if text not in self._expressions:
+            self._expressions[text] = Expression(text, self.kind, self._context.input_name, self._context.scratch)
+        return self._expressions[text]
 
     @property
     def wanted_columns(self) -> list[str]:

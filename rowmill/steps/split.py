@@ -25,6 +25,10 @@ class SplitStep(PartsStep):
         self._size, self._overlap = settings.size, settings.overlap
         self._tokenizer = context.find_tokenizer(settings.tokenizer)
 
+    def __getstate__(self) -> dict[str, object]:
+        """With its tokenizer loaded, since another machine may not have the file."""
+        return vars(self) | {"_token_starts": self._token_starts}
+
     def describe(self) -> str:
         how = f"of {self._tokenizer[0]}" if self._tokenizer else "by estimate (for exact counts, set tokenizer)"
         return f"split {self._source} into parts of at most {self._size:,} tokens {how}"

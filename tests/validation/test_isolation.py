@@ -24,8 +24,8 @@ ALLOWED_IMPORTS = {
 
 SCRIPT = """
 import logging, os, sys, warnings
-from fractions import Fraction
-from rowmill.data.table import Baseline, Table
+from rowmill.data.failure_share import Baseline
+from rowmill.data.table import Table
 from rowmill.job import Job
 from rowmill.job.split import check_settings
 from rowmill.validation import check_input, check_output, preload, validate_checks

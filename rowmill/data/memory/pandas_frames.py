@@ -12,7 +12,6 @@ from rowmill.data.memory.base import Original, Reading, column_name, imported, i
 from rowmill.data.memory.python_columns import Column, row_group
 from rowmill.data.memory.python_values import python_bytes
 from rowmill.data.memory.table_columns import (
-    added_names,
     arrow_columns,
     callers_objects,
     changed_names,
@@ -117,7 +116,7 @@ def _series(table: Table, names: list[str], original: Original | None) -> dict[s
     """These columns of the table, in this order."""
     import pandas as pd
 
-    schema, added = table.schema, added_names(table)
+    schema, added = table.schema, table.added_names()
     objects = callers_objects(table, original) if original else {}
     nested = [name for name in names if name not in objects and _needs_python_values(schema.field(name).type)]
     objects |= python_columns(table, nested)

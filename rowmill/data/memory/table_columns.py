@@ -9,7 +9,7 @@ import pyarrow as pa
 from rowmill.data.cells import no_rows, to_arrow, to_python
 from rowmill.data.memory.base import Original
 from rowmill.data.schema import JSON, with_leaves
-from rowmill.data.table import Table
+from rowmill.data.table import Table, names_in
 from rowmill.data.taken import Ids, TakenTable, ancestor_ids
 
 _SCALARS = {type(None), str, int, float, bool}
@@ -45,21 +45,15 @@ def is_formatted(table: Table) -> bool:
     return table.parent is not None and not isinstance(table, TakenTable)
 
 
-def added_names(table: Table) -> list[str]:
-    """The columns that the run added."""
-    inherited = added_names(table.parent) if isinstance(table, TakenTable) else []
-    return [*inherited, *(name for path in table.extensions for name in _names_in(path))]
-
-
 def changed_names(table: Table) -> list[str]:
     """The columns that are not the caller's own: those that were converted or added, or all of a formatter's."""
     names = table.schema.names
     if is_formatted(table):
         return names
-    changed = set(added_names(table))
+    changed = set(table.added_names())
     while isinstance(table, TakenTable):
         table = table.parent
-    changed.update(_names_in(table.declared) if table.declared else ())
+    changed.update(names_in(table.declared) if table.declared else ())
     return [name for name in names if name in changed]
 
 
@@ -81,8 +75,3 @@ def without_extensions(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 def as_json_text(cells: pa.ChunkedArray) -> pa.Array:
     """For a type that a library lacks."""
     return to_arrow(to_python(cells), JSON).storage
-
-
-def _names_in(path: str) -> list[str]:
-    with pa.OSFile(path) as file:
-        return pa.ipc.open_file(file).schema.names
