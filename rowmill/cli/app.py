@@ -86,4 +86,7 @@ def _stop_on_signals() -> list[int]:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="rowmill")
 def main() -> None:
-    """Run a model over every row of a dataset: checked, resumable, and never paid for twice."""
+    """Run a model over every row of a dataset: checked, resumable, and never paid for twice.
+
+    Start with `rowmill run --help`, which has examples.
+    """

@@ -26,7 +26,7 @@ class _WithOptionalInput(JobCommand):
 @click.command(cls=_WithOptionalInput)
 @click.option("--cancel", is_flag=True, help="Cancel them. The next run keeps what they had answered.")
 @click.option("--forget", is_flag=True, help="Cancel and give up those that --id names, with their answers.")
-@click.option("--id", "ids", multiple=True, help="Only this batch, be it another job's on the store. May be repeated.")
+@click.option("--id", "ids", multiple=True, help="Only this batch, even if another job submitted it. May be repeated.")
 @log_options
 def batches(
     job: Job, of_any_job: bool, cancel: bool, forget: bool, ids: tuple[str, ...], log_file: str | None, debug: bool
@@ -34,6 +34,11 @@ def batches(
     """List the batches that a job has submitted and not yet collected, or cancel them.
 
     With no job file and no input, it lists all of the store's.
+
+    \b
+    Examples:
+      rowmill batches job.yaml
+      rowmill batches job.yaml --cancel
     """
     if cancel and of_any_job and not ids:
         raise BadJob("--cancel could hit other jobs' batches here. Name the job's file, or each batch's --id.")

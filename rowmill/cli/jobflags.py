@@ -3,13 +3,14 @@
 import json
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
 import yaml
 
 from rowmill._util.secrets import hide
+from rowmill.cli.jobhelp import write_common_fields, write_other_fields
 from rowmill.errors import BadJob, did_you_mean
 from rowmill.job.arguments import paths_ending_in
 from rowmill.job.job import Job
@@ -24,6 +25,13 @@ class JobCommand(click.Command):
 
     Its function gets `job`; the file and the overrides that made it are in the context's `meta`.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        help_all = "Show this message with every job field explained."
+        self.params.append(
+            click.Option(["--help-all"], is_flag=True, is_eager=True, expose_value=False, callback=_help, help=help_all)
+        )
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own = {name: param for param in self.get_params(ctx) for name in (*param.opts, *param.secondary_opts)}
@@ -56,20 +64,17 @@ class JobCommand(click.Command):
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[JOB.yaml]", "[--FIELD VALUE]...", "[OPTIONS]"]
 
-    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Job fields, which override the file"):
-            formatter.write_dl([(f"--{path}", field.description or "") for path, field in _leaves()], col_max=34)
-            formatter.write_paragraph()
-            formatter.write_text(
-                "Write - or _ as you like. A nested field's last name is enough, as in --max-tokens 64. A list takes "
-                "JSON or a repeated flag; a mapping takes JSON or one key, as in --engine-options.dtype float32."
-            )
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        write_common_fields(formatter)
+        super().format_options(ctx, formatter)
+        write_other_fields(formatter, explained=ctx.meta.get("help_all", False))
 
 
-def _leaves() -> Iterator[tuple[str, Any]]:
-    for path, field in Job.field_paths().items():
-        if not (isinstance(field.annotation, type) and issubclass(field.annotation, Section)):
-            yield path, field
+def _help(ctx: click.Context, param: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        ctx.meta["help_all"] = True
+        click.echo(ctx.get_help())
+        ctx.exit()
 
 
 def _field_path(flag: str, own: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """`rowmill run`."""
 
+import atexit
 import gc
 import json
 import logging
@@ -14,7 +15,8 @@ from rowmill.cli.console import Console, log_options
 from rowmill.cli.jobflags import JobCommand
 from rowmill.errors import Pending
 from rowmill.job.job import Job
-from rowmill.job.split import check_settings
+from rowmill.job.split import check_settings, output_settings
+from rowmill.job.steps import model_jobs
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ no_wait_option = click.option(
 
 
 @click.command(cls=JobCommand)
-@click.option("--limit", type=click.IntRange(1), help="Try only the first N rows, into <stem>.sample.<ext>.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Try the first N rows, into <stem>.sample.<ext>.")
 @click.option("--fresh", is_flag=True, help="Ask everything again, and look up the model's newest commit.")
 @click.option("--retry-invalid", is_flag=True, help="Ask again for the answers that break output_schema.")
 @no_wait_option
@@ -32,7 +34,16 @@ no_wait_option = click.option(
 @click.option("--json", "as_json", is_flag=True, help="Print the manifest on standard output.")
 @log_options
 def run(job: Job, as_json: bool, log_file: str | None, debug: bool, **options: Any) -> None:
-    """Run a job, or go on with it, and publish its output.
+    """Run a model over every row, and write the output. Run it again to resume, or to answer only new rows.
+
+    \b
+    Examples:
+      rowmill run --input reviews.csv --output answers.csv \\
+          --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+          --prompt 'Sum up: {{ text }}'
+      rowmill run job.yaml --limit 20       # try a job file on 20 rows
+      rowmill run job.yaml --max-tokens 64  # a flag overrides the file
+      rowmill run job.yaml --url http://127.0.0.1:8000/v1  # ask a server
 
     Exit codes: 0 published, 2 bad job, 3 input refused, 4 output failed its checks, 5 batches pending, 1 anything else.
     """
@@ -47,7 +58,18 @@ def run_job(job: Job, console: Console, *, no_prefect: bool = False, **options: 
     """Runs it with a progress bar and a summary. `options` are those of `RunOptions`."""
     # Imports and batches of rows make millions of objects, none of them garbage, and each collection walks them all.
     gc.set_threshold(50_000, 20, 20)
-    return _run_directly(job, console, options) if no_prefect else _run_as_flow(job, console, options)
+    manifest = _run_directly(job, console, options) if no_prefect else _run_as_flow(job, console, options)
+    # With torch or Great Expectations loaded, the collections at the interpreter's exit take seconds.
+    # Only the user's code may need them, to close a file that it has left open.
+    if not _runs_users_code(job):
+        atexit.register(gc.freeze)
+    return manifest
+
+
+def _runs_users_code(job: Job) -> bool:
+    from rowmill.output.formatters import has_users_formatter
+
+    return has_users_formatter(output_settings(job)) or any(one.engine == "python" for one in model_jobs(job))
 
 
 def _run_directly(job: Job, console: Console, options: dict[str, Any]) -> dict[str, Any]:

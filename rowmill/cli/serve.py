@@ -25,7 +25,7 @@ from rowmill.job.split import check_settings
 @click.option("--name", help="The deployment's name. Default: from the job file's folder and name.")
 @click.option("--approve-after", type=click.IntRange(1), metavar="N", help="Pause each run after a sample of N rows.")
 @no_wait_option
-@click.option("--port", type=click.IntRange(1, 65535), default=4200, help="Of the server that it starts, if it does.")
+@click.option("--port", type=click.IntRange(1, 65535), default=4200, help="The port for the server that it starts.")
 @click.pass_context
 def serve(
     context: click.Context,
@@ -43,6 +43,11 @@ def serve(
 
     Each run reads the file anew, asks only for new and changed rows, and waits for the run before it. Without
     PREFECT_API_URL, this starts a Prefect server and its UI on this machine.
+
+    \b
+    Examples:
+      rowmill serve job.yaml --cron '0 2 * * *' --timezone Europe/Berlin
+      rowmill serve job.yaml --interval 3600
     """
     file, overrides = _job_file(context.meta["job_file"]), context.meta["overrides"]
     for flag, value in {"JOB.yaml": file, **overrides}.items():

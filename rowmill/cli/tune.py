@@ -16,7 +16,12 @@ from rowmill.job.job import Job
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @log_options
 def tune(job: Job, max_batch_size: int, seconds: float, as_json: bool, log_file: str | None, debug: bool) -> None:
-    """Find the largest batch that fits, and the fastest, on the transformers engine. Stores and publishes nothing."""
+    """Find the largest batch that fits, and the fastest, on the transformers engine. Stores and publishes nothing.
+
+    \b
+    Example:
+      rowmill tune job.yaml --max-batch-size 256
+    """
     Console(log_file, debug)
     from rowmill.pipeline.tuning import tune_job
 

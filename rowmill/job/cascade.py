@@ -29,19 +29,19 @@ class Cascade(Section):
     model: str | None = None
     """The cheap model: a Hugging Face name, a local folder, or the name that cascade.url knows. Default: no cascade."""
     mode: Literal["generate", "classify", "embed"] = "generate"
-    """generate for a smaller LLM with the same choices. For the other two, a classifier is trained on what it gives."""
+    """generate asks a smaller LLM. With classify or embed, a classifier is trained on the cheap model's output."""
     agreement: float = Field(default=0.95, ge=0.5, le=0.999)
     """The least share of rows whose label is the one that the job's model would give."""
     confidence: float = Field(default=0.95, ge=0.5, le=0.9999)
     """The probability that the agreement is met."""
     prompt: str | None = None
-    """What the cheap model is sent. Default: the job's prompt; for classify and embed, less its fixed start and end."""
+    """What the cheap model is sent. Default: the job's prompt; for classify and embed, only the part that varies."""
     chat: bool | None = None
     """As the job's chat, for the cheap model."""
     truncate: bool | None = None
     """For classify and embed: cut a text to the cheap model's length. Default: true, unless there is a cascade.url."""
     engine: Literal["auto", "vllm", "transformers", "openai", "anthropic"] = "auto"
-    """auto is a server when there is a cascade.url, else the job's engine if that loads models, else as for a job."""
+    """auto picks a server if there is a cascade.url, else the job's own local engine, else vllm or transformers."""
     engine_options: dict[str, Any] = Field(default_factory=dict)
     """Passed to the cheap model's engine, which gets none of the job's."""
     revision: str | None = None

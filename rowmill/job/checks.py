@@ -18,7 +18,7 @@ class Checks(Section):
     input: list[dict[str, Any] | str] | str = Field(default_factory=list)
     """Great Expectations expectations as {type, kwargs}, or paths of saved suites."""
     output: list[dict[str, Any] | str] | str = Field(default_factory=list)
-    """The same, over all columns, or ready suites: no_empty_answers, {suite: labels_from, values: [pos, neg]}."""
+    """Written as for the input, or built-in suites: no_empty_answers, {suite: labels_from, values: [pos, neg]}."""
     max_failed_fraction: float = Field(default=0.01, ge=0, le=1)
     """The output is not published when more than this share of its rows failed."""
     on_invalid: Literal["refuse", "mark"] = "refuse"

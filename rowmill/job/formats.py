@@ -20,13 +20,13 @@ class InputOptions(Section):
     delimiter: str | None = None
     """The character between CSV cells, or comma, semicolon, tab or bar. Default: detected."""
     quoting: Literal["standard", "backslash", "none"] | None = None
-    """Quotes enclose a cell and are doubled in it, are escaped with a backslash in it, or are plain text."""
+    """How a quote is written inside a CSV cell: doubled (standard), after a backslash, or as plain text (none)."""
     header_line: int | None = Field(default=None, ge=0)
     """The line that names the columns, from 1. 0 means none: they are column_1, column_2, ... Default: detected."""
     sheet: str | int | None = None
     """The worksheet to read, by name or by number from 1. Default: the only one that fits the job."""
     decimal_mark: Literal[".", ","] | None = None
-    """Whether 1,234 in a declared number column is a thousand and more (.) or one and a bit (,)."""
+    """The decimal mark in the number columns of input_schema. With a point, 1,234 is 1234; with a comma, 1.234."""
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     """Whether 01/02/2024 in a declared date column is in February (dmy) or in January (mdy)."""
     max_record_mb: int = Field(default=64, ge=1, le=1024)

@@ -74,7 +74,7 @@ class Job(Section):
     model: str | None = None
     """A Hugging Face name, a local folder, or the name that a server knows. On engine python: module:function."""
     prompt: str | None = None
-    """A Jinja template over the row's columns, such as: Review: {{ text }}"""
+    """A Jinja template: {{ text }} stands for the row's column named text."""
     query: str | None = None
     """For rerank: a template for the question that the prompt's text is scored against."""
     system: str | None = None
@@ -84,7 +84,7 @@ class Job(Section):
     input_column: str | None = None
     """Instead of a prompt: a column of text, messages or token ids. Default: input."""
     output_column: str = Field(default="output", min_length=1)
-    """The answer's column. The other added columns are named after it."""
+    """The name of the answer's column. The other added columns start with it."""
     mode: Literal["generate", "classify", "embed", "rerank", "transcribe", "predict", "raw"] = "generate"
     """What to ask of the model."""
     sampling: Sampling = Field(default_factory=Sampling)
@@ -92,7 +92,7 @@ class Job(Section):
     output_schema: dict[str, Any] | None = None
     """A JSON Schema that constrains decoding and gives the output column its type."""
     choices: list[str] = Field(default_factory=list)
-    """Labels, of which each answer is one. Adds each label's probability, and the highest as the confidence."""
+    """Labels for the model to choose from. Also adds each label's probability, and the highest as the confidence."""
     cascade: Cascade = Field(default_factory=Cascade)
     """With choices: a cheap model labels the rows that it is sure of, and the job's model the rest."""
     checks: Checks = Field(default_factory=Checks)
@@ -107,16 +107,16 @@ class Job(Section):
     metrics: dict[str, Expression] = Field(default_factory=dict)
     """SQL aggregates over the output, by name, such as {accuracy: "avg((output = label)::int)"}."""
     allow_empty: bool = False
-    """An input with no rows gives an empty output, instead of being refused."""
+    """Write an empty output for an input with no rows, instead of refusing it."""
 
     engine: Literal["auto", "vllm", "transformers", "openai", "anthropic", "kserve", "python"] = "auto"
-    """auto is a server when there is a url, vllm when it is installed, else transformers."""
+    """What runs the model. auto picks a server if there is a url, else vllm if it is installed, else transformers."""
     engine_options: dict[str, Any] = Field(default_factory=dict)
     """Passed to the engine: dtype, max_model_len, tensor_parallel_size, ..."""
     revision: str | None = None
-    """A hub branch, tag or commit. For a server: any text, changed to say that its weights changed."""
+    """The model's branch, tag or commit. For a server it is any text: change it when the weights change."""
     url: str | list[str] | None = None
-    """A server's address, such as http://127.0.0.1:8000/v1. A list spreads the load. anthropic needs none."""
+    """A server to ask, such as http://127.0.0.1:8000/v1, or several to share the load. Engine anthropic needs none."""
     api_key_env: str | None = None
     """The name of the environment variable with the server's key. Default: OPENAI_API_KEY or ANTHROPIC_API_KEY."""
     api_key_block: str | None = None
@@ -134,7 +134,7 @@ class Job(Section):
     tools: list[dict[str, Any]] = Field(default_factory=list)
     """Functions that the model may call, as {name, description, parameters}. Its calls go into a column."""
     tool_choice: str = "auto"
-    """auto leaves it to the model; required makes it call some tool, and a tool's name that one."""
+    """auto lets the model decide, required makes it call some tool, and a tool's name makes it call that tool."""
     token_details: bool = False
     """Add columns of each row's cached prompt tokens and reasoning tokens."""
 
@@ -158,11 +158,11 @@ class Job(Section):
     input_schema: dict[str, str] = Field(default_factory=dict)
     """Types of input columns: str, int, float, bool, date, datetime or json. A CSV cell is text unless declared."""
     input_options: InputOptions = Field(default_factory=InputOptions)
-    """Settles what an input file leaves open."""
+    """How to read the input, where Rowmill cannot tell by itself."""
     output_options: OutputOptions = Field(default_factory=OutputOptions)
     """How the output is written."""
     formatter: str | None = None
-    """table, request-response, openai-batch, infer-py, or your module:function from a row and its answer."""
+    """The shape of each output record: table, request-response, openai-batch, infer-py, or your module:function."""
     formatter_options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the formatter."""
     payload_log: Literal["off", "requests", "responses", "both"] = "off"
@@ -197,7 +197,7 @@ class Job(Section):
     output_price: float | None = Field(default=None, ge=0)
     """The price of a million generated tokens, for the estimate and the run's cost."""
     max_cost: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Stop before the run costs more than this, at those prices. Its answers are kept."""
+    """Stop before the run costs more than this, at input_price and output_price. Its answers are kept."""
 
     _python_objects: dict[str, PythonObject] = PrivateAttr(default_factory=dict)
 

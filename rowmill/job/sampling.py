@@ -23,17 +23,17 @@ class Sampling(Section):
     min_p: float | None = Field(default=None, ge=0, le=1)
     """Sample only from tokens that are at least this share as likely as the likeliest."""
     repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Above 1, tokens that already stand in the prompt or the answer are less likely."""
+    """Above 1, tokens that are already in the prompt or the answer are less likely."""
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    """Taken off the logit of each token that already stands in the answer."""
+    """Taken off the logit of each token that is already in the answer."""
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
-    """Taken off a token's logit once for each time that it stands in the answer."""
+    """Taken off a token's logit once for each time that it appears in the answer."""
     n: int = Field(default=1, ge=1)
     """Answers for each row. Above 1, the output column is a list."""
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """An answer ends before the first of these texts."""
     seed: int | None = None
-    """Each sampled request's own seed is derived from this. null sends a server none."""
+    """Each sampled request gets its own seed, derived from this one. With null, a server is sent no seed."""
     min_tokens: int = Field(default=0, ge=0)
     """An answer cannot end before this many tokens."""
     ignore_eos: bool = False

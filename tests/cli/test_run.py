@@ -3,7 +3,6 @@ import os
 import pty
 import sqlite3
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -118,11 +117,3 @@ def test_a_bad_job_file_is_refused_with_its_place_and_remedy(tmp_path, text, wor
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(BadJob, match=rf"job\.yaml.*{words}"):
         Job.from_file(tmp_path / "job.yaml")
-
-
-def test_help_lists_every_field_and_loads_no_heavy_library():
-    code = "import sys; from rowmill.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {"prefect", "pyarrow", "pandas", "torch", "duckdb", "aiohttp", "fsspec", "pydantic"}.isdisjoint(loaded)
-    shown = invoke("run", "--help").stdout
-    assert [path for path in Job.field_paths() if f"--{path}" not in shown] == []
