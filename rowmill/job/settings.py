@@ -55,6 +55,8 @@ class CheckSettings:
     """Whether the rows are only the first of the input, as with `limit`."""
     step_columns: tuple[str, ...] = ()
     """The columns that steps are named after."""
+    saved_suites: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Those that have been read, by their paths. So a run reads each once, and a cluster's nodes need not have it."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class ImageSettings:
 
     access: ImageAccess = field(default_factory=ImageAccess)
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    saved_in: str | None = None
+    """A folder in a bucket, in place of scratch, for those that come from cells and from the web."""
 
 
 @dataclass(frozen=True)
@@ -228,6 +232,8 @@ class ExecutorSettings:
     flush_every: int | None = None
     payload_log: Literal["off", "requests", "responses", "both"] = "off"
     cluster: Cluster = field(default_factory=Cluster)
+    scratch: str | None = None
+    """As the job gives it: on a cluster, each node makes a folder of its own there."""
     prices: Prices = field(default_factory=Prices)
     batch: bool = False
     wait: bool = True

@@ -111,6 +111,7 @@ def executor_settings(job: Job, *, wait: bool = True) -> ExecutorSettings:
         flush_every=job.flush_every,
         payload_log=job.payload_log,
         cluster=job.cluster,
+        scratch=job.scratch,
         prices=Prices(job.input_price, job.output_price),
         batch=job.batch,
         wait=wait,

@@ -26,6 +26,8 @@ class Chunk:
     seeds: Seeds = field(default_factory=Seeds)
     in_canary: tuple[int, ...] = ()
     """Positions in the file that the plan's canary asks instead."""
+    shared: str | None = None
+    """The path, on the store's file system, of a copy that any node of a cluster can read."""
 
     @property
     def to_ask(self) -> int:

@@ -24,7 +24,19 @@ class FailureLog:
         pq.write_table(pa.table([[key for key, _ in failures], errors], schema=_SCHEMA), unfinished)
         unfinished.rename(unfinished.with_suffix(".parquet"))
 
+    def take(self) -> list[tuple[bytes, Failure]]:
+        """Removes and returns what has been added, for a cluster's replica to pass on."""
+        taken = []
+        for path in list(self._folder.glob("*.parquet")):
+            rows = pq.ParquetFile(path).read().to_pylist()
+            taken += [(row["key"], Failure.from_json(row["failure"])) for row in rows]
+            path.unlink()
+        return taken
+
+    def paths(self) -> list[Path]:
+        return sorted(self._folder.glob("*.parquet"))
+
     def files(self) -> list[str]:
         """For DuckDB's `read_parquet`, which needs at least one."""
         self.add([])
-        return [literal_path(path) for path in self._folder.iterdir() if path.suffix == ".parquet"]
+        return [literal_path(path) for path in self.paths()]

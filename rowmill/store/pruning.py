@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill._util import sql
+from rowmill.store.cluster_folders import remove_abandoned_cluster_folders
 from rowmill.store.compaction import compact, rewrite
 from rowmill.store.fresh_notes import FreshNote, copy_fresh_notes, load_floors
 from rowmill.store.gc_roots import forget_gc_roots, gc_roots
@@ -71,7 +72,7 @@ class Inventory:
 
     def __init__(self, store: Store, scratch: Path, forget_after: float | None = None) -> None:
         self._now = time.time_ns() // 1000
-        self._scratch = scratch
+        self._root, self._scratch = store.root, scratch
         self._forget_before = 0 if forget_after is None else self._now - forget_after * _DAY
         self._database: duckdb.DuckDBPyConnection = sql.connect(scratch)
         self._database.execute("CREATE TABLE unused (file BIGINT, position BIGINT, written BIGINT, bytes DOUBLE)")
@@ -93,6 +94,7 @@ class Inventory:
         damaged = sum(len(contents.damaged) for contents in self.contents)
         left = total - freed
         if not dry_run:
+            remove_abandoned_cluster_folders(self._root)
             for number, _, _ in by_file:
                 self._drop_from(number)
             left = sum(sum(self._tidy(contents, old_before).values()) for contents in self.contents)

@@ -4,16 +4,12 @@ import socket
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from rowmill import BadJob, errors
-from rowmill.executors.ray.backlog import Backlog, Work
 from rowmill.executors.ray.sizing import ReplicaSize
 from rowmill.job.job import Job
 from rowmill.job.job_file import load_job
 from rowmill.job.split import engine_settings
-from rowmill.plan import Chunk
 from support.slotted_vllm import model_folder
 
 
@@ -88,18 +84,3 @@ def test_a_replica_takes_what_its_engine_uses(engine, options, cluster, resource
     size = ReplicaSize.of(job.cluster, engine, engine_settings(job).given_options, NODES)
     assert size.resources == resources
     assert [size.fit(node) for node in NODES] == fit
-
-
-@settings(derandomize=True, deadline=None, max_examples=20)
-@given(st.randoms(use_true_random=True), st.integers(1, 4))
-def test_replicas_take_every_chunk_once_and_mostly_the_next_one(random, replicas):
-    backlog = Backlog(Work(Chunk("", None, 1, 1), position) for position in range(400))
-    last, taken, jumps = dict.fromkeys(range(replicas)), [], 0
-    while backlog:
-        replica = random.randrange(replicas)
-        position = backlog.take(last[replica], [at for other, at in last.items() if other != replica]).position
-        jumps += position - 1 != last[replica]
-        last[replica] = position
-        taken.append(position)
-    assert sorted(taken) == list(range(400))
-    assert jumps <= 9 * replicas

@@ -38,8 +38,6 @@ def run(run_flow):
 @pytest.fixture(scope="module")
 def cluster(prefect_api):
     with ray_cluster() as nodes:
-        nodes.add_node("first")
-        nodes.add_node("second")
         yield nodes
 
 

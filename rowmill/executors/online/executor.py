@@ -99,6 +99,11 @@ class OnlineExecutor(Executor):
         is_own = engine_class(self._assignment.model.engine).loads_weights
         await self._unless_stopped(self.handed_over(chunk) if is_own else answered.wait())
 
+    async def finish_canary(self) -> None:
+        """Returns once each of its requests has a stored answer or a recorded failure."""
+        if self._canary:
+            await self._unless_stopped(asyncio.shield(self._canary))
+
     async def ask(self, chunk: Chunk) -> None:
         if chunk.to_ask:
             await self._unless_stopped(self._spawn(self._ask_all(chunk)))

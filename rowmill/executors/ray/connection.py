@@ -1,28 +1,27 @@
 """This process's one connection to a running cluster. Nothing here ever starts one."""
 
+import ctypes
 import logging
 import os
+import signal
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 
 from rowmill._util.process import environment_defaults
-from rowmill._util.secrets import redact
 from rowmill._util.telemetry import USAGE_REPORTING_OFF
 from rowmill.errors import BadJob, EngineDown
+from rowmill.executors.ray.notices import notices_to_log
 from rowmill.executors.ray.sizing import Resources
-
-log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 10
 
 _lock = threading.Lock()
-_diverted = ExitStack()
+_while_connected = ExitStack()
 _users: list[str] = []
 """The address of each run that shares the connection that Rowmill made."""
 
@@ -41,7 +40,7 @@ def connected(address: str) -> Iterator[None]:
         ours = bool(_users) or not ray.is_initialized()
         if not ray.is_initialized():
             _connect(address)
-            _divert_notices()
+            _while_connected.enter_context(notices_to_log())
         elif address not in ("auto", *_users) and _port(address) != _port(ray.get_runtime_context().gcs_address):
             raise BadJob(
                 f"cluster.address is {address}, but this process is connected to "
@@ -56,8 +55,8 @@ def connected(address: str) -> Iterator[None]:
             if ours:
                 _users.remove(address)
                 if not _users:
-                    ray.shutdown()
-                    _diverted.close()
+                    with _while_connected, _keeping_sigterm():
+                        ray.shutdown()
 
 
 def live_nodes() -> list[Node]:
@@ -69,12 +68,10 @@ def _connect(address: str) -> None:
     named = (os.environ.get("RAY_ADDRESS") or address) if address == "auto" else address
     if named == "local" or "://" in named:  # With `local`, Ray would start a cluster.
         raise BadJob(f"cluster.address is auto and RAY_ADDRESS is {named}. Unset it, or name the head's host:port.")
-    # Ray's native handler takes SIGTERM for a crash. Its variable for this is read at import, which may be past.
-    ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     try:
         if named != "auto":
             _try_socket(named)
-        with environment_defaults(USAGE_REPORTING_OFF):
+        with environment_defaults(USAGE_REPORTING_OFF), _keeping_sigterm():
             ray.init(named, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         cause = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".")
@@ -84,15 +81,22 @@ def _connect(address: str) -> None:
         ) from error
 
 
-def _divert_notices() -> None:
-    """Ray prints them, as of a dead node, on standard output, where they would break `--json`. It has no setting."""
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray sets a handler that takes SIGTERM for a crash, and resets it when it disconnects.
 
-    def to_log(data: dict[str, Any], *_: object, **__: object) -> None:
-        log.debug("Ray: %s", redact("\n".join(data.get("lines", ()))))
-
-    worker = ray._private.worker
-    _diverted.callback(setattr, worker, "print_to_stdstream", getattr(worker, "print_to_stdstream", None))
-    worker.print_to_stdstream = to_log
+    Python's `signal` sees neither, and works only on the main thread, so this goes through Python's C API too.
+    """
+    get_native = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    set_native = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
+    handler, native = signal.getsignal(signal.SIGTERM), get_native(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is not threading.main_thread() or handler is None:
+            set_native(signal.SIGTERM, native)
+        else:
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _try_socket(address: str) -> None:

@@ -1,158 +1,187 @@
-"""The actor: an ordinary executor and its engine, on a node of the cluster."""
+"""The actor: an ordinary executor and its engine on a node of the cluster, fed from a Ray queue."""
 
 import asyncio
-import logging
-import traceback
-from collections import Counter, deque
-from collections.abc import Awaitable
-from contextlib import AsyncExitStack
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from rowmill._util.event_loop import first_cause
-from rowmill._util.secrets import redact
-from rowmill.errors import RowmillError
+import pyarrow.parquet as pq
+import ray
+from ray.util.queue import Empty, Queue
+
+from rowmill._util.scratch import scratch_folder
+from rowmill.errors import BadJob
+from rowmill.executors.base import Assignment
 from rowmill.executors.online.executor import OnlineExecutor
-from rowmill.executors.ray.worker_context import WorkerContext
+from rowmill.executors.ray.chunk_files import fetch_chunk
+from rowmill.executors.ray.chunk_queue import Attempt, Work
+from rowmill.executors.ray.relay import LogCollector, LogLine, portable
+from rowmill.executors.ray.replica_setup import PackedSetup
 from rowmill.plan import Chunk
+from rowmill.store.model_cache import Damaged, ModelCache
+from rowmill.types import Failure
 
-COUNTS = ("answered", "failed", "retries", "prompt_tokens", "completion_tokens")
-_STATUS_SECONDS = 0.25
-_MOST_LINES = 10_000
+_COUNTS = ("answered", "failed", "retries", "prompt_tokens", "completion_tokens")
+_REPORT_SECONDS = 0.25
 
 
-class ReplicaStatus(NamedTuple):
+class ReplicaLost(Exception):
+    """Its process is gone, or out of touch."""
+
+
+class Report(NamedTuple):
+    held: dict[str, float | None]
+    """The chunks that it has taken and not finished, each with the time at which it began to ask, if it has."""
+    finished: list[str]
+    """This and the rest are since the last report."""
     counts: Counter[str]
-    """Since the last status."""
-    lines: list[tuple[str, int, str]]
-    """Each one's logger, level and text."""
-
-
-class Restarted(Exception):
-    """The call was meant for an earlier life of this actor."""
-
-
-def inspect_node(context: WorkerContext) -> Exception | None:
-    """Why no replica could work on this node, if there is a reason."""
-    try:
-        context.adopt()
-    except Exception as error:
-        return _portable(error)
-    return None
+    failures: list[tuple[bytes, Failure]]
+    lines: list[LogLine]
+    error: Exception | None
 
 
 class Replica:
-    """Its methods return errors instead of raising them, since Ray would wrap them, and log them with their causes.
-
-    All are safe to call twice, and work that is done twice only stores equal keys twice.
-    """
+    """The driver takes it through the steps `join`, `start`, `canary`, `work` and `close`."""
 
     def __init__(self) -> None:
-        self._executor: OnlineExecutor | None = None
+        self._log = LogCollector()
         self._stack = AsyncExitStack()
-        self._calls: set[asyncio.Future[object]] = set()
-        self._closed = True
+        self._step: asyncio.Task[None] | None = None
+        self._assignment: Assignment
+        self._executor: OnlineExecutor
+        self._has_joined = False
+        self._canary: Chunk | None = None
+        self._held: dict[str, float | None] = {}
+        self._finished: list[str] = []
+        self._changed = asyncio.Event()
         self._reported: Counter[str] = Counter()
-        self._log_buffer = _LogBuffer()
-        logger = logging.getLogger("rowmill")
-        logger.handlers, logger.propagate = [self._log_buffer], False
 
     async def locate(self) -> tuple[str, str]:
         """Its node's id and address."""
-        import ray
-
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
 
-    async def join(self, context: WorkerContext) -> Exception | None:
-        # The driver also calls again when it only lost touch, and has by then given the chunks to others.
-        await self.stop(tidy=False)
-        logging.getLogger("rowmill").setLevel(context.log_level)
-        if refusal := await asyncio.to_thread(inspect_node, context):
-            return refusal
-        executor = OnlineExecutor(context.assignment(), context.plan, on_progress=lambda _: None)  # See `status`.
-        self._executor = await self._stack.enter_async_context(executor)
-        self._reported, self._turn, self._closed = Counter(), asyncio.Lock(), False
-        return None
+    async def run(self, step: str, *args: object) -> AsyncIterator[Report]:
+        """Reports until the step has ended."""
+        if step == "join":  # The driver also begins anew when it only lost touch, and has given the chunks to others.
+            await self.stop()
+        elif not self._has_joined:
+            yield self._report(ReplicaLost("its process was replaced"))
+            return
+        task = self._step = asyncio.create_task(getattr(self, step)(*args))
+        task.add_done_callback(lambda _: self._changed.set())
+        while not task.done():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _REPORT_SECONDS)
+            self._changed.clear()
+            yield self._report()
+        if not task.cancelled():
+            yield self._report((error := task.exception()) and portable(error))
 
-    async def start(self) -> Exception | None:
-        return await self._call(self._start())
-
-    async def canary(self, chunk: Chunk) -> Exception | None:
-        return await self._call(self._canary(chunk))
-
-    async def ask(self, chunk: Chunk) -> Exception | None:
-        """Chunks take turns: one begins when the last request of the one before it is in flight."""
-        return await self._call(self._ask(chunk))
-
-    async def handed_over(self, chunk: Chunk) -> Exception | None:
-        return await self._call(self._handed_over(chunk))
-
-    async def status(self, wait: bool = True) -> ReplicaStatus:
-        if wait:
-            await asyncio.sleep(_STATUS_SECONDS)
-        counts = Counter({name: getattr(self._executor.progress, name) for name in COUNTS} if self._executor else {})
-        fresh, self._reported = counts - self._reported, counts
-        return ReplicaStatus(fresh, [self._log_buffer.lines.popleft() for _ in range(len(self._log_buffer.lines))])
-
-    async def stop(self, tidy: bool) -> Exception | None:
-        """Stores what has arrived and stops the engine. `tidy` first waits for the rest of the canary."""
+    async def stop(self) -> Report:
+        """Ends any step, stores what has arrived and stops the engine."""
         try:
-            if tidy:
-                return await self._call(self._stack.aclose())
-            self._closed, calls = True, list(self._calls)
-            for call in calls:
-                call.cancel()
+            if self._step:
+                self._step.cancel()
+                await asyncio.wait([self._step])
             await self._stack.__aexit__(asyncio.CancelledError, asyncio.CancelledError(), None)
-            await asyncio.gather(*calls, return_exceptions=True)
         except Exception as error:
-            return _portable(error)
+            return self._report(portable(error))
+        return self._report()
+
+    async def join(self, packed: PackedSetup, writer: str) -> None:
+        """`writer` goes into the names of the files that it adds to the store."""
+        self._has_joined, self._canary, self._held, self._reported = False, None, {}, Counter()
+        setup = await asyncio.to_thread(packed.unpack)
+        try:
+            scratch = self._stack.enter_context(scratch_folder(setup.assignment.settings.scratch))
+        except OSError as error:
+            raise BadJob(f"scratch: {error}. Set scratch to a path that each node can write on its own disk.") from None
+        assignment, plan = await asyncio.to_thread(setup.on_this_node, scratch)
+        cache = ModelCache(assignment.cache.folder, assignment.cache.server_id, writer)
+        self._assignment = replace(assignment, cache=cache)
+        self._executor = await self._stack.enter_async_context(OnlineExecutor(self._assignment, plan, lambda _: None))
+        self._has_joined = True
+
+    async def start(self) -> None:
+        await self._executor.start()
+
+    async def canary(self, chunk: Chunk) -> None:
+        """Ends with its verdict. Its other requests stay in flight."""
+        self._canary = await asyncio.to_thread(self._fetch, Work(chunk))
+        self._hold({chunk.name: time.time()})
+        await self._executor.send_canary(self._canary)
+
+    async def work(self, queue: Queue, fair_share: float) -> None:
+        """Takes runs of chunks until the queue is empty and it has finished all that it holds."""
+        asking: dict[asyncio.Task[None], int] = {}
+        async with asyncio.TaskGroup() as group:
+            if canary := self._canary:
+                asking[group.create_task(self._finish(canary, self._executor.finish_canary()))] = 0
+                self._canary = None
+            while True:
+                asking = {task: rows for task, rows in asking.items() if not task.done()}
+                # vLLM takes thousands of requests at once, so the first replica to load could take all of a small job.
+                has_room = len(asking) < 2 or sum(asking.values()) < fair_share
+                if has_room and (run := await _next_run(queue)):
+                    asking |= await self._hand_over(run, group)
+                elif asking:
+                    await asyncio.wait(asking, timeout=_REPORT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                else:
+                    return
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def _hand_over(self, run: list[Work], group: asyncio.TaskGroup) -> dict[asyncio.Task[None], int]:
+        """Each chunk begins when the last request of the one before it is in flight."""
+        self._hold(dict.fromkeys(work.chunk.name for work in run))
+        asking = {}
+        for fetching in [group.create_task(asyncio.to_thread(self._fetch, work)) for work in run]:
+            chunk = await fetching
+            self._hold({chunk.name: time.time()})
+            asking[group.create_task(self._finish(chunk, self._executor.ask(chunk)))] = chunk.to_ask
+            if chunk.to_ask:
+                await self._executor.handed_over(chunk)
+        return asking
+
+    def _hold(self, chunks: dict[str, float | None]) -> None:
+        """The driver hears at once, since it must know what to give to others if this replica dies."""
+        self._held |= chunks
+        self._changed.set()
+
+    async def _finish(self, chunk: Chunk, asking: Awaitable[None]) -> None:
+        await asking
+        chunk.path.unlink()
+        self._held.pop(chunk.name, None)
+        self._finished.append(chunk.name)
+
+    def _fetch(self, work: Work) -> Chunk:
+        chunk = fetch_chunk(work.chunk, self._assignment.cache.store_root, self._assignment.scratch)
+        return chunk.without(self._stored_by(work.attempts)) if work.attempts else chunk
+
+    def _stored_by(self, attempts: tuple[Attempt, ...]) -> Iterator[pq.ParquetFile]:
+        cache = self._assignment.cache
+        for attempt in attempts:
+            for name in cache.files_by(attempt.writer, since=attempt.began):
+                with suppress(FileNotFoundError, Damaged):
+                    yield cache.read(name)
+
+    def _report(self, error: Exception | None = None) -> Report:
+        finished, self._finished = self._finished, []
+        counts, failures = self._reported, []
+        if self._has_joined:
+            counts = Counter({name: getattr(self._executor.progress, name) for name in _COUNTS})
+            failures = self._assignment.failures.take()
+        fresh, self._reported = counts - self._reported, counts
+        return Report(dict(self._held), finished, fresh, failures, self._log.take(), error)
+
+
+async def _next_run(queue: Queue) -> list[Work] | None:
+    # Never a blocking `get`: it would outlive a replica that dies, and swallow the chunks that it leaves.
+    try:
+        return await queue.get_async(block=False)
+    except Empty:
         return None
-
-    async def _start(self) -> None:
-        await self._live.start()
-
-    async def _canary(self, chunk: Chunk) -> None:
-        await self._live.send_canary(chunk)
-
-    async def _ask(self, chunk: Chunk) -> None:
-        executor = self._live
-        async with asyncio.TaskGroup() as group, self._turn:
-            waits = [group.create_task(executor.ask(chunk)), group.create_task(executor.handed_over(chunk))]
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            waits[1].cancel()
-
-    async def _handed_over(self, chunk: Chunk) -> None:
-        await self._live.handed_over(chunk)
-
-    @property
-    def _live(self) -> OnlineExecutor:
-        if self._closed or self._executor is None:
-            raise Restarted
-        return self._executor
-
-    async def _call(self, work: Awaitable[object]) -> Exception | None:
-        call = asyncio.ensure_future(work)
-        self._calls.add(call)
-        await asyncio.wait([call])
-        self._calls.discard(call)
-        if call.cancelled():
-            return Restarted()
-        return _portable(error) if (error := call.exception()) else None
-
-
-class _LogBuffer(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: deque[tuple[str, int, str]] = deque(maxlen=_MOST_LINES)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append((record.name, record.levelno, redact(self.format(record))))
-
-
-def _portable(error: BaseException) -> Exception:
-    """The error without its secrets, and without any class that the driver may lack."""
-    error = first_cause(error)
-    if isinstance(error, RowmillError | Restarted):
-        return type(error)(redact(str(error)))
-    if isinstance(error, OSError):
-        return OSError(redact(str(error)))
-    return RuntimeError(f"A replica failed:\n{redact(''.join(traceback.format_exception(error)))}")
