@@ -1,4 +1,4 @@
-# rowmill run examples/classify/job.yaml
+# Labels reviews with a sentiment classifier:  rowmill run examples/classify/job.yaml
 input: reviews.csv
 output: out/sentiment.csv
 mode: classify

@@ -1,4 +1,4 @@
-# rowmill run examples/embed/job.yaml
+# A vector for each article:  rowmill run examples/embed/job.yaml
 input: articles.jsonl
 output: out/vectors.parquet
 mode: embed

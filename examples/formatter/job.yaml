@@ -1,4 +1,4 @@
-# rowmill run examples/formatter/job.yaml
+# Shapes each output record with a function:  rowmill run examples/formatter/job.yaml
 # Then edit shapes.py and run it again: the model is not loaded.
 input: questions.csv
 output: out/conversations.jsonl

@@ -1,4 +1,4 @@
-# rowmill run examples/image-labels/job.yaml
+# A label and a vector for each picture:  rowmill run examples/image-labels/job.yaml
 input: pictures/  # a row for each file
 output: out/pictures.parquet
 engine: transformers  # vLLM loads neither of these models

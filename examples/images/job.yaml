@@ -1,4 +1,4 @@
-# rowmill run examples/images/job.yaml
+# Asks a vision model about each picture:  rowmill run examples/images/job.yaml
 input: pictures.csv
 output: out/colours.csv
 model: HuggingFaceTB/SmolVLM-256M-Instruct

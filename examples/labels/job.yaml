@@ -1,4 +1,4 @@
-# rowmill run examples/labels/job.yaml
+# A language model picks a label for each review:  rowmill run examples/labels/job.yaml
 input: ../reviews/reviews.csv
 output: out/labels.csv
 model: google/flan-t5-small

@@ -1,4 +1,5 @@
-# rowmill run examples/openai-batch/job.yaml
+# Answers an OpenAI Batch file. It needs vLLM: the extra vllm, or ROWMILL_VLLM set to a vllm command.
+#   rowmill run examples/openai-batch/job.yaml
 input: batch.jsonl
 output: out/results.jsonl
 mode: raw

@@ -1,3 +1,4 @@
+# Asks a scikit-learn model on MLServer.
 # In an environment of its own:  pip install mlserver mlserver-sklearn
 #   python examples/predict/train.py examples/predict/out/server && mlserver start examples/predict/out/server
 # Then:  rowmill run examples/predict/job.yaml

@@ -1,4 +1,4 @@
-# rowmill run examples/rerank/job.yaml
+# Scores how well each passage answers its question:  rowmill run examples/rerank/job.yaml
 input: candidates.csv
 output: out/scores.csv
 mode: rerank

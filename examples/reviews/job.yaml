@@ -1,3 +1,4 @@
+# The job that `make demo` runs:  rowmill run examples/reviews/job.yaml
 input: reviews.csv
 output: out/replies.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct

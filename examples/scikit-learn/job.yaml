@@ -1,4 +1,4 @@
-# pip install scikit-learn
+# Runs a scikit-learn model as a function. It needs scikit-learn, which the extra transformers brings.
 #   python examples/scikit-learn/train.py
 #   rowmill run examples/scikit-learn/job.yaml
 input: customers.csv

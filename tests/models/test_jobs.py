@@ -30,6 +30,26 @@ from support.server import error
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+def test_the_readme_shows_the_demos_job_and_the_rows_that_it_gives(tmp_path):
+    readme, file = (EXAMPLES.parent / "README.md").read_text(), EXAMPLES / "reviews" / "job.yaml"
+    assert set(readme.split("```yaml\n")[1].split("```")[0].splitlines()) < set(file.read_text().splitlines())
+    rows = rowmill.run(file, output=tmp_path / "out.jsonl", limit=2, progress=False).to_list()
+    shown = [line for line in readme.splitlines() if line.startswith(("| 1 |", "| 2 |"))]
+    assert shown == ["| {id} | {product} | {text} | {output} |".format(**row) for row in rows]
+
+
+def test_the_labels_example_labels_its_reviews(tmp_path):
+    result = rowmill.run(EXAMPLES / "labels" / "job.yaml", output=tmp_path / "out.csv", progress=False)
+    assert [row["sentiment"] for row in result.to_list()] == ["positive", "negative"] * 6
+    assert result.manifest["metrics"] == {"unsure": 0}
+
+
+def test_the_images_example_names_a_colour(tmp_path):
+    fields = {"output": tmp_path / "out.csv", "engine": "transformers", "limit": 1}
+    (row,) = rowmill.run(EXAMPLES / "images" / "job.yaml", progress=False, **fields).to_list()
+    assert row["colour"].strip() == "Red"
+
+
 def test_the_classify_example_labels_its_reviews(tmp_path):
     rowmill.run(Job.from_file(EXAMPLES / "classify" / "job.yaml", output=str(tmp_path / "out.jsonl")))
     rows = read_rows(tmp_path / "out.jsonl")
