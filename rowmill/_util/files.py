@@ -103,6 +103,12 @@ class Location:
     def read(self) -> bytes:
         return self._retry("read", lambda: self.fs.cat_file(self.path))
 
+    def read_range(self, start: int, end: int) -> bytes:
+        return self._retry("read", lambda: self.fs.cat_file(self.path, start=start, end=end))
+
+    def download(self, path: Path) -> None:
+        self._retry("read", lambda: self.fs.get_file(self.path, str(path)))
+
     def info(self) -> dict[str, Any]:
         return self._retry("find", lambda: self.fs.info(self.path))
 

@@ -7,9 +7,8 @@ from hashlib import sha256
 from rowmill.job.sampling import Sampling
 from rowmill.modes import Mode, RenderedRequest
 from rowmill.store.fresh_notes import ROUNDS_PER_FRESH
+from rowmill.store.key_filter import KEY_BYTES
 from rowmill.store.store import digest_of
-
-KEY_BYTES = 16
 
 # The key of the second and later of equal sampled requests, in DuckDB's SQL.
 REPEAT_KEY = f"unhex(sha256(key || encode('#' || occurrence))[:{2 * KEY_BYTES}])"

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from hashlib import sha256
@@ -24,7 +24,7 @@ from rowmill.plan.chunk import COLUMNS, Chunk, write_chunk
 from rowmill.plan.chunking import cut_into_chunks, default_chunk_rows, take_canary
 from rowmill.plan.keys import REPEAT_KEY, Seeds, key_prefix
 from rowmill.plan.render import Rendered, render_table
-from rowmill.plan.tag_search import find_tag
+from rowmill.plan.tag_search import choose_tag
 from rowmill.store import Index
 from rowmill.store.index import Wanted
 from rowmill.store.ledger import Ledger
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 DISTINCT = "distinct.parquet"
 """In the folder of a plan that is asked in parts: its distinct requests, in order."""
 _BATCH_ROWS = 32_768
-_KEYS = pa.schema({"row": pa.int64(), "key": pa.binary(), "first": pa.bool_()})
+_KEYS = pa.schema({"row": pa.int64(), "key": pa.binary(), "asked_in": pa.int32()})
 
 _REPEATS = """
     CREATE TABLE repeats AS
@@ -60,7 +60,10 @@ _ORDERED = """
 @dataclass(frozen=True)
 class Plan:
     folder: Path
-    """Holds `keys.parquet` (row, key, first of its key) and `unasked.parquet` (row, failure): each row is in one."""
+    """Holds `keys.parquet` (row, key, asked_in) and `unasked.parquet` (row, failure): each row is in one.
+
+    `asked_in` is the round in which the request is asked. Only the first row of a request that the store lacks has one.
+    """
     chunks: tuple[Chunk, ...]
     canary: Chunk | None
     """A few requests that go first, unless stored answers already show that the job works."""
@@ -68,8 +71,6 @@ class Plan:
     """One request that the store holds an answer to."""
     health_check: bytes | None
     wanted: Wanted
-    cached_bytes: int
-    """The size of the index's payloads before this run asked anything."""
     stored_by_server: dict[int, int]
     """How many of its requests have a stored answer, by the id of the server that gave it."""
     tag: str
@@ -125,17 +126,23 @@ class Plan:
         return f"{count(self.rows, 'row')}: {', '.join(parts)}."
 
 
-def make_plan(table: Table, mode: Mode, index: Index, ledger: Ledger, settings: PlanSettings, folder: Path) -> Plan:
+def make_plan(
+    table: Table,
+    mode: Mode,
+    index: Index,
+    ledger: Ledger,
+    settings: PlanSettings,
+    folder: Path,
+    *,
+    render: Callable[[Table, Mode, bytes, Path], Rendered] = render_table,
+) -> Plan:
     """Raises InputRefused when a job of one step has rows, and none of them can be asked."""
     folder.mkdir(parents=True, exist_ok=True)
-    notes = index.copy_notes()
-    index.refresh()
-    candidates = ledger.tags.candidates
-    if ledger.tags.chosen is None:
-        ledger.tags.chosen = find_tag(table, mode, index, candidates, folder) if candidates else ledger.tags.current
-    tag = ledger.tags.chosen
+    tag = choose_tag(table, mode, index, ledger.tags, folder)
     prefix = key_prefix(mode, tag)
-    rendered = render_table(table, mode, prefix, folder)
+    rendered = render(table, mode, prefix, folder)
+    for warning in mode.review(table):
+        log.warning("%s", warning)
     _refuse_nothing_to_ask(table, rendered, mode.settings.input.name, settings)
     seeds = Seeds.of(mode.settings.requests.sampling, tag)
     chunk_rows = settings.chunk_rows or default_chunk_rows(rendered.requests, on_cluster=settings.on_cluster)
@@ -143,6 +150,10 @@ def make_plan(table: Table, mode: Mode, index: Index, ledger: Ledger, settings: 
     requests = _DistinctRequests(rendered, mode, index, retried, retry_invalid=settings.retry_invalid)
     with sql.connect(folder) as database:
         _load_keyed_requests(rendered, database)
+        keys = database.sql("SELECT key FROM keyed").to_arrow_reader(_BATCH_ROWS)
+        index.select((batch["key"] for batch in keys), rendered.requests, folder)
+        notes = index.copy_notes()
+        index.refresh()
         if rendered.requests:
             ledger.fresh.plan(index, notes, database)
         index.load(database, mode.wanted)
@@ -163,7 +174,6 @@ def make_plan(table: Table, mode: Mode, index: Index, ledger: Ledger, settings: 
         answered=answered,
         health_check=mode.health_check,
         wanted=mode.wanted,
-        cached_bytes=index.payloads.stat().st_size,
         stored_by_server=dict(requests.stored_by_server),
         tag=tag,
         scope=prefix.hex(),
@@ -240,12 +250,14 @@ class _DistinctRequests:
             for batch in database.sql(_ORDERED).to_arrow_reader(_BATCH_ROWS):
                 first = pc.not_equal(batch["key"], pa.concat_arrays([last_key, batch["key"][:-1]]))
                 last_key = batch["key"][-1:]
-                keys.write_batch(pa.record_batch([batch["row"], batch["key"], first], schema=_KEYS))
                 distinct = batch.filter(first)
                 if self.first_cached is None and len(cached := distinct.filter(distinct["cached"])):
                     self.first_cached = pa.table(cached.slice(0, 1))
                 if self._retry_invalid:
                     distinct = self._without_invalid_answers(distinct)
+                asked_in = pc.if_else(distinct["cached"], None, distinct["round"])
+                asked_in = pc.replace_with_mask(pa.nulls(len(batch), asked_in.type), first, asked_in)
+                keys.write_batch(pa.record_batch([batch["row"], batch["key"], asked_in], schema=_KEYS))
                 servers = pc.value_counts(distinct["server"].filter(distinct["cached"])).to_pylist()
                 self.stored_by_server.update({server["values"]: server["counts"] for server in servers})
                 yield distinct

@@ -12,12 +12,20 @@ from rowmill.modes import Mode, RenderedRequest
 from rowmill.plan.keys import key_of, key_prefix
 from rowmill.plan.render import render_row
 from rowmill.store import Index
+from rowmill.store.tags import Tags
 
 _PROBED_ROWS = 500
 _FOUND = "SELECT tag, request, max(written) FROM probes JOIN usable USING (key) GROUP BY tag, request"
 
 
-def find_tag(table: Table, mode: Mode, index: Index, candidates: list[str], scratch: Path) -> str:
+def choose_tag(table: Table, mode: Mode, index: Index, tags: Tags, scratch: Path) -> str:
+    """The run's first plan chooses, and its later steps take the same."""
+    if tags.chosen is None:
+        tags.chosen = _find_tag(table, mode, index, tags.candidates, scratch) if tags.candidates else tags.current
+    return tags.chosen
+
+
+def _find_tag(table: Table, mode: Mode, index: Index, candidates: list[str], scratch: Path) -> str:
     """Of the tags that hold most of the answered rows, and no tag at all, the one with the newest answers."""
     requests = _some_requests(table, mode)
     prefixes = {tag: key_prefix(mode, tag) for tag in ("", *candidates)}
@@ -28,6 +36,9 @@ def find_tag(table: Table, mode: Mode, index: Index, candidates: list[str], scra
     ]
     if not probes:
         return ""
+    index.select([pa.array([probe["key"] for probe in probes])], len(probes))
+    index.copy_notes()
+    index.refresh()
     with sql.connect(scratch) as database:
         index.load(database, mode.wanted)
         database.register("probes", pa.Table.from_pylist(probes))

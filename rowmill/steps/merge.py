@@ -5,7 +5,6 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -24,7 +23,7 @@ from rowmill.store import Index
 from rowmill.types import EMPTY, SKIPPED, UNANSWERED, Failure
 
 _JOINED = """
-    SELECT row, first, "at", size, cut_off, finish_reason, prompt_tokens, completion_tokens,
+    SELECT row, round >= asked_in AS paid, "at", size, cut_off, finish_reason, prompt_tokens, completion_tokens,
            CASE WHEN "at" IS NULL THEN failure END AS failure
     FROM read_parquet($keys)
     LEFT JOIN answers USING (key)
@@ -33,11 +32,28 @@ _JOINED = """
     SELECT row, failure FROM read_parquet($unasked)
     ORDER BY row
 """
-_ANSWERED = 'SELECT "at", size FROM read_parquet($keys) JOIN answers USING (key) WHERE first ORDER BY row'
+_ANSWERED = 'SELECT "at", size FROM read_parquet($keys) JOIN answers USING (key) GROUP BY ALL ORDER BY min(row)'
+
+
+def distinct_payloads(plan: Plan, index: Index) -> Iterator[list[bytes]]:
+    """For `Mode.settle_types`: in the order of their first rows. Nothing is read until it is gone through."""
+    index.select_plan(plan.folder)
+    index.refresh()
+    with sql.connect(plan.folder) as database:
+        index.load(database, plan.wanted)
+        keys = {"keys": sql.literal_path(plan.folder / "keys.parquet")}
+        for batch in database.sql(_ANSWERED, params=keys).to_arrow_reader(8_192):
+            for low, high in spans(batch["size"].to_numpy()):
+                places = (batch[name][low:high].to_pylist() for name in ("at", "size"))
+                yield list(filter(None, read_blobs(index.payloads, *places)))
 
 
 class Merger:
-    """Writes the added columns into `path`. Going through `failures` does that, and fills in `counts`."""
+    """Writes the added columns into `path`. Going through `failures` does that, and fills in `counts`.
+
+    The mode's types must be settled. Of the plan's files it needs only `keys.parquet` and `unasked.parquet`, and of the
+    index only its notes, so it can run on another machine, and for a part of the rows.
+    """
 
     def __init__(
         self, mode: Mode, plan: Plan, assignment: Assignment, path: Path, *, may_lack: bool, stand_ins: Path | None
@@ -54,10 +70,10 @@ class Merger:
         """The rows without an answer, as later steps see them. `table` is the one that was planned."""
         mode, plan, index = self._mode, self._plan, self._index
         files = {name: sql.literal_path(plan.folder / f"{name}.parquet") for name in ("keys", "unasked")}
+        index.select_plan(plan.folder)
         index.refresh()
         with sql.connect(plan.folder) as database:
             index.load(database, plan.wanted)
-            mode.settle_types(self._payloads(database, files["keys"]))
             schema = added_columns(mode)
             joined = database.sql(_JOINED, params=files | {"failures": self._failed.files()}).to_arrow_reader(32_768)
             with pa.ipc.new_file(str(self._path), schema) as added:
@@ -71,7 +87,6 @@ class Merger:
                         assert failure is not None
                         if passed_on := self._note(table, partition.ids[at], failure, at in partition.failures):
                             yield partition.ids[at], passed_on
-        self.counts.warnings += mode.answer_warnings()
 
     def _partitions(self, table: Table) -> Iterator[Partition]:
         if self._stand_ins is None:
@@ -97,7 +112,7 @@ class Merger:
             return pc.sum(column).as_py() or 0
 
         counts, tokens = self.counts.rows, self.counts.tokens
-        paid = pc.and_(rows["first"], pc.greater_equal(rows["at"], self._plan.cached_bytes))
+        paid = rows["paid"].fill_null(False)
         inferred = total(pc.and_(paid, answered))
         counts.inferred += inferred
         counts.spared += spared
@@ -119,12 +134,6 @@ class Merger:
         failure = failure if came_in else named(self._step, failure)
         self.counts.add_failure(table, row, failure, is_carried=is_carried)
         return failure
-
-    def _payloads(self, database: duckdb.DuckDBPyConnection, keys: str) -> Iterator[list[bytes]]:
-        for batch in database.sql(_ANSWERED, params={"keys": keys}).to_arrow_reader(8_192):
-            for low, high in spans(batch["size"].to_numpy()):
-                places = (batch[name][low:high].to_pylist() for name in ("at", "size"))
-                yield list(filter(None, read_blobs(self._index.payloads, *places)))
 
 
 def _by_partition(

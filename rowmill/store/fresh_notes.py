@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill._util.files import Location
-from rowmill._util.sql import literal_path
+from rowmill._util.sql import PLAIN_PARQUET, literal_path
 from rowmill.errors import StorageError
+from rowmill.store.key_filter import KeyFilter
 from rowmill.store.model_cache import ModelCache
 
 ROUNDS_PER_FRESH = 1024
@@ -66,8 +67,11 @@ def fresh_notes(cache: ModelCache) -> list[FreshNote]:
     return notes
 
 
-def copy_fresh_notes(cache: ModelCache, folder: Path) -> list[FreshNote]:
-    """Into `folder`, under their own names. Call it before reading answers: pruning removes a note after them."""
+def copy_fresh_notes(cache: ModelCache, folder: Path, selected: KeyFilter | None = None) -> list[FreshNote]:
+    """Into `folder`, under their own names. Call it before reading answers: pruning removes a note after them.
+
+    Of a finished note, only the `selected` keys are copied.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     copied = []
@@ -76,6 +80,8 @@ def copy_fresh_notes(cache: ModelCache, folder: Path) -> list[FreshNote]:
             with note.file.open() as source, (folder / note.file.name).open("wb") as copy:
                 shutil.copyfileobj(source, copy, 1 << 20)
             pq.read_metadata(folder / note.file.name)
+            if selected and note.finished:
+                _narrow(folder / note.file.name, selected)
         except FileNotFoundError:
             continue
         except pa.ArrowInvalid as error:
@@ -85,6 +91,14 @@ def copy_fresh_notes(cache: ModelCache, folder: Path) -> list[FreshNote]:
             ) from error
         copied.append(note)
     return copied
+
+
+def _narrow(copy: Path, selected: KeyFilter) -> None:
+    whole = copy.rename(copy.with_suffix(".whole"))
+    with pq.ParquetFile(whole) as source, pq.ParquetWriter(copy, source.schema_arrow, **PLAIN_PARQUET) as writer:
+        for batch in source.iter_batches():
+            writer.write_batch(batch.filter(selected.may_hold(batch["key"])))
+    whole.unlink()
 
 
 def load_floors(database: duckdb.DuckDBPyConnection, notes: list[Path]) -> None:

@@ -1,6 +1,8 @@
-"""A run's local copy of a model's cache, which DuckDB can join and no other run can change."""
+"""A run's local copy of the stored answers to its keys, which DuckDB can join and no other run can change."""
 
 import json
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,9 @@ import pyarrow.parquet as pq
 
 from rowmill._util.sql import PLAIN_PARQUET, literal_path
 from rowmill.store.fresh_notes import FreshNote, copy_fresh_notes, load_floors
+from rowmill.store.key_filter import KeyFilter
 from rowmill.store.model_cache import SCHEMA, ModelCache
+from rowmill.store.probe import Probe
 from rowmill.types import CUT_OFF_REASONS, GOOD_FINISH_REASONS, MOST_TOKENS_OF_EMPTY_ANSWER
 
 _COLUMNS = [name for name in SCHEMA.names if name != "payload"]
@@ -57,28 +61,48 @@ class Wanted(NamedTuple):
 
 
 class Index:
+    """All of its state is in `folder`. Call `select`, `copy_notes`, `refresh` and `load`, in that order."""
+
     def __init__(self, cache: ModelCache, folder: Path) -> None:
         self.cache = cache
-        self._folder = folder
-        self.payloads = folder / "payloads"
-        """A blob file. It only grows, so an answer past an earlier size arrived after that moment."""
+        self._copies = folder / "answers"
+        self._filter, self._selected_for = self._copies / "filter.npy", self._copies / "selected-for"
+        self.payloads = self._copies / "payloads"
+        """A blob file."""
         self.notes = folder / "fresh"
         """The notes of fresh runs, as they stood when this run planned: a later one takes no answer from it."""
 
+    def select(self, keys: Iterable[pa.Array], count: int, plan_folder: Path | None = None) -> None:
+        """Starts again, for these keys: `count` of them at most. It may also copy a few answers to others."""
+        shutil.rmtree(self._copies, ignore_errors=True)
+        self._copies.mkdir(parents=True)
+        KeyFilter.of(keys, count).save(self._filter)
+        if plan_folder:
+            self._selected_for.write_bytes(bytes(plan_folder))
+
+    def select_plan(self, plan_folder: Path) -> None:
+        """Selects the keys in the plan's `keys.parquet`, unless that plan was made with this index."""
+        if not self._selected_for.exists() or self._selected_for.read_bytes() != bytes(plan_folder):
+            with pq.ParquetFile(plan_folder / "keys.parquet") as file:
+                keys = (batch["key"] for batch in file.iter_batches(columns=["key"]))
+                self.select(keys, file.metadata.num_rows, plan_folder)
+
     def copy_notes(self) -> list[FreshNote]:
-        """Call it before the first `refresh`."""
-        return copy_fresh_notes(self.cache, self.notes)
+        return copy_fresh_notes(self.cache, self.notes, KeyFilter.load(self._filter))
 
     def refresh(self) -> None:
-        """Copies the files that it has not seen yet."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        seen_file = self._folder / "seen.json"
+        """Copies the selected keys' answers from the files that it has not seen yet."""
+        selected, seen_file = KeyFilter.load(self._filter), self._copies / "seen.json"
         seen = set(json.loads(seen_file.read_text())) if seen_file.exists() else set()
-        part = self._folder / f"{len(self._parts())}.parquet"
+        part = self._copies / f"{len(self._parts())}.parquet"
         with self.payloads.open("ab") as payloads, pq.ParquetWriter(part, _SCHEMA, **PLAIN_PARQUET) as writer:
-            for source in self.cache.read_all(seen):
+            for source in self.cache.read_all(seen, Probe("key", lambda keys: bool(selected.may_hold(keys).any()))):
                 for group in range(source.num_row_groups):
                     table = source.read_row_group(group)
+                    is_selected = selected.may_hold(table["key"].combine_chunks())
+                    if not is_selected.any():
+                        continue
+                    table = table if is_selected.all() else table.filter(is_selected)
                     values = table["payload"].combine_chunks()
                     sizes = pc.binary_length(values).to_numpy()
                     offsets = payloads.tell() + np.cumsum(sizes) - sizes
@@ -102,7 +126,14 @@ class Index:
         database.execute(_ANSWERS)
 
     def highest_round(self, database: duckdb.DuckDBPyConnection) -> int:
-        return database.read_parquet(self._parts()).max("round").fetchall()[0][0] or 0
+        """Of all of the model's answers, selected or not."""
+        selected = database.read_parquet(self._parts()).max("round").fetchall()[0][0] or 0
+        higher = self.cache.read_all(set(), Probe("round", lambda rounds: _most(rounds) > selected))
+        return max([selected, *(_most(source.read(["round"])["round"]) for source in higher)])
 
     def _parts(self) -> list[str]:
-        return [literal_path(path) for path in self._folder.iterdir() if path.suffix == ".parquet"]
+        return [literal_path(path) for path in self._copies.iterdir() if path.suffix == ".parquet"]
+
+
+def _most(rounds: pa.Array | pa.ChunkedArray) -> int:
+    return pc.max(rounds).as_py() or 0

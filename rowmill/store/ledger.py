@@ -30,6 +30,11 @@ class Ledger:
             self.gc_root.add(plan_digest, keys)
             self.fresh.record()
 
+    def catch_up_with(self, copy: "Ledger") -> None:
+        """Takes over what a copy of it has noted, in the process that made the plan."""
+        for own, other in ((self.tags, copy.tags), (self.fresh, copy.fresh), (self.gc_root, copy.gc_root)):
+            vars(own).update(vars(other))
+
     def finished(self) -> None:
         """Each of the run's requests has been asked, whether or not its output is published."""
         self.fresh.finish()
