@@ -22,7 +22,7 @@ from rowmill.steps.cascade import CascadeStep
 
 def _stages(job: Job, options: RunOptions, day: datetime.date | None) -> dict[str, Any]:
     with running(job, options, day) as run:
-        table = tasks.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
+        table = tasks.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where, run.workers)
         table = tasks.check_input(table, run.input.name, run.steps, run.assembly, run.checks, run.destination)
         for step in run.steps:
             if isinstance(step, CascadeStep):

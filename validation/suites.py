@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any, Literal
 
 import yaml
@@ -47,7 +48,9 @@ def _of_entry(settings: CheckSettings, side: Side, entry: dict[str, Any]) -> lis
     if "." not in name and "/" not in name:
         hint = f" Write an expectation as {_EXAMPLE}." if name.startswith("expect_") else did_you_mean(name, READY)
         raise ValueError(f"there is no ready suite {name}: they are {', '.join(READY)}.{hint}")
-    return list(_of_suite(redact(name), _read(settings, name), parameters))
+    if name not in settings.saved_suites:
+        settings.saved_suites[name] = _read(settings, name)
+    return list(_of_suite(redact(name), deepcopy(settings.saved_suites[name]), parameters))
 
 
 def _ready(settings: CheckSettings, side: Side, name: str, parameters: dict[str, Any]) -> list[dict[str, Any]]:

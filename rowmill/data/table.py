@@ -243,6 +243,9 @@ class Table:
         """The same rows, whose failures so far count as the highest share that failed of these tables."""
         return replace(self, baseline=Baseline(self.failed_rows(), tuple(source.tally() for source in sources)))
 
+    def keep_here(self) -> None:
+        """Makes sure that it can be read after its run has ended, for as long as the scratch folder is kept."""
+
     def added_names(self) -> list[str]:
         """The columns that steps added."""
         return [name for path in self.extensions for name in names_in(path)]

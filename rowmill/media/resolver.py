@@ -40,6 +40,7 @@ class Resolver(ABC):
         # Datasets often ask several questions of one file.
         self._from_reference = lru_cache(maxsize=4096)(self._read_reference)
         self._ahead: dict[str, File | RowError] = {}
+        self._uploaded: set[str] = set()
 
     def read_ahead(self, cells: Iterable[Any]) -> None:
         """Reads the files that these cells name, many at once, for the calls of `files` that follow."""
@@ -113,6 +114,11 @@ class Resolver(ABC):
     def _save(self, content: bytes, name: str) -> File:
         self._check(self.medium.within_limit(content, name), name)
         digest = _digest(content)
+        if folder := self._settings.saved_in:
+            if digest not in self._uploaded:
+                (Location.of(folder, self._settings.storage_options) / digest).write(content)
+                self._uploaded.add(digest)
+            return File(digest, f"{folder}/{digest}", len(content))
         path = self._saved / digest[:2] / digest
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -66,7 +66,6 @@ class Destination:
             withdraw(self.targets.variant("rejected"))
             for ledger in self.ledgers:
                 ledger.gc_root.replace_earlier()
-        self.compact()
         shutil.rmtree(self.scratch / "files", ignore_errors=True)
 
     def compact(self) -> None:

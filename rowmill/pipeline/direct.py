@@ -14,7 +14,7 @@ from rowmill.steps.cascade import CascadeStep
 def run_stages(run: Run) -> tuple[Output, dict[str, Any]]:
     """Returns the rows and the manifest."""
     with reporting(run):
-        table = stages.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where)
+        table = stages.ingest(run.input, run.wanted_columns, run.limit, run.scratch, run.where, run.workers)
         table = stages.check_input(table, run.input.name, run.steps, run.assembly, run.checks, run.destination)
         for step in run.steps:
             if isinstance(step, CascadeStep):

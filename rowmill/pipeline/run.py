@@ -10,6 +10,7 @@ from pathlib import Path
 from rowmill._util import secrets
 from rowmill._util.files import Location
 from rowmill._util.scratch import scratch_folder
+from rowmill.cluster import Workers
 from rowmill.errors import ScratchError, StorageError
 from rowmill.job import split
 from rowmill.job.dates import dated, with_steady_store
@@ -22,6 +23,7 @@ from rowmill.output.targets import STORE, Targets
 from rowmill.pipeline.assembly import Assembly
 from rowmill.pipeline.manifest import Manifest, ModelInfo, StoreInfo, versions
 from rowmill.pipeline.options import RunOptions
+from rowmill.pipeline.placement import cluster_workers, stages_fit_a_cluster
 from rowmill.pipeline.recorder import Recorder
 from rowmill.pipeline.step_builder import StepBuilder
 from rowmill.report.page import REPORT
@@ -48,6 +50,8 @@ class Run:
     destination: Destination
     recorder: Recorder
     scratch: Path
+    workers: Workers | None = None
+    """Set if the stages run on the job's cluster."""
 
     @property
     def has_steps(self) -> bool:
@@ -75,6 +79,9 @@ def open_run(
             raise StorageError(f"scratch: {error}. Set scratch to a folder that can be written.") from error
         with explaining_scratch_errors(scratch):
             run = _prepare(job, options, scratch)
+            if job.cluster.address and stages_fit_a_cluster(job, options, run.input, run.steps, run.destination):
+                workers = stack.enter_context(cluster_workers(job, run.steps, run.destination, scratch))
+                run = replace(run, workers=workers)
             stack.push(lambda kind, error, traceback: _close(run.steps, error))
             yield run
 

@@ -4,17 +4,18 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import duckdb
 import numpy as np
 
-from rowmill import data, validation
+from rowmill import cluster, data, validation
 from rowmill._util.event_loop import run_until_signal
 from rowmill._util.files import Location
 from rowmill._util.secrets import redact_error
+from rowmill.cluster import ShardedTable, Workers, as_task
 from rowmill.data import Table
 from rowmill.errors import InputRefused, OutputRejected, ScratchError, StorageError
 from rowmill.executors.driver import ChunkRunner, run_plan
@@ -68,19 +69,30 @@ def _stage(function: Callable[P, T]) -> Callable[P, T]:
 
 @_stage
 def ingest(
-    source: InputSettings, columns: Sequence[str], limit: int | None, scratch: Path, where: TableStep | None = None
+    source: InputSettings,
+    columns: Sequence[str],
+    limit: int | None,
+    scratch: Path,
+    where: TableStep | None = None,
+    workers: Workers | None = None,
 ) -> Table:
-    """`limit` counts the rows that `where` keeps."""
+    """`limit` counts the rows that `where` keeps. With `workers`, this stage and those after it run on a cluster."""
     folder = scratch / "input"
+
+    def read_rows(most: int | None) -> Table:
+        if workers:
+            return cluster.ingest(workers, source, columns)
+        return data.ingest(source, folder, limit=most, columns=columns)
+
     if where is None:
-        table = data.ingest(source, folder, limit=limit, columns=columns)
+        table = read_rows(limit)
         emit(events.InputRead(source.name, table.files, table.digest, table.version))
         return table
     # A file is read again, and further, until it gives enough. A stream could not be.
     rows = None if limit is None or source.in_memory else max(limit, _FIRST_ROWS_FOR_WHERE)
     while True:
-        read = data.ingest(source, folder, limit=rows, columns=columns)
-        table, counts = where.apply(read)
+        read = read_rows(rows)
+        table, counts = cluster.transform(read, where)
         if rows is None or limit is None or read.rows < rows or table.rows >= limit:
             break
         rows *= 10
@@ -99,7 +111,9 @@ def check_input(
 ) -> Table:
     """Returns the table with the rows that `on_invalid: mark` marked. `name` is the input's."""
     preflight(table, steps, assembly, checks, destination)
-    verdict, table = validation.check_input(checks, table)
+    verdict = validation.Verdict()
+    if checks.checks.input:
+        verdict, table = as_task(table, validation.check_input, checks, table)
     emit(events.Checked("input", verdict))
     if not verdict.passed:
         raise InputRefused(
@@ -111,7 +125,7 @@ def check_input(
 
 @_stage
 def plan(table: Table, step: ModelStep) -> Plan:
-    made = step.plan(table)
+    made = cluster.plan(table, step) if isinstance(table, ShardedTable) else step.plan(table)
     emit(events.Planned(made, step))
     return made
 
@@ -147,26 +161,33 @@ def infer(plan: Plan, step: ModelStep, runner: ChunkRunner | None = None) -> Non
 
 @_stage
 def merge(table: Table, plan: Plan, step: ModelStep) -> Table:
-    merged, counts = step.merge(table, plan)
-    columns = step.last_mode.summarised_columns
-    emit(events.StepFinished(step, table.rows, merged.rows, counts, _for_report(spreads, merged, columns) or ()))
+    merged, counts = cluster.merge(table, plan, step) if isinstance(table, ShardedTable) else step.merge(table, plan)
+    seen = _for_report(as_task, merged, spreads, merged, step.last_mode.summarised_columns)
+    emit(events.StepFinished(step, table.rows, merged.rows, counts, seen or ()))
     return merged
 
 
 @_stage
 def transform(table: Table, step: TableStep) -> Table:
-    made, counts = step.apply(table)
-    seen = _for_report(spreads, made, [step.name]) if step.kind == "compute" else None
+    made, counts = cluster.transform(table, step)
+    seen = _for_report(as_task, made, spreads, made, [step.name]) if step.kind == "compute" else None
     emit(events.StepFinished(step, table.rows, made.rows, counts, seen or ()))
     return made
 
 
 @_stage
 def assemble(table: Table, assembly: Assembly, destination: Destination) -> Output:
-    whole = assembly.whole(table)
+    whole = cluster.for_each_shard(table, assembly.whole, columns=[])
+    summed_up, published = as_task(whole, _sum_up, whole, assembly)
+    emit(summed_up)
+    return cluster.prepare_output(whole, published, assembly.mode_to_format(), destination)
+
+
+def _sum_up(whole: Table, assembly: Assembly) -> tuple[events.Assembled, Table]:
+    """Also returns the columns to publish."""
     seen = _for_report(assembly.survey, whole) or Survey()
-    emit(events.Assembled(whole.rows, assembly.failures(whole), assembly.metrics.compute(whole), seen))
-    return destination.prepare(whole, assembly.published(whole), assembly.mode_to_format())
+    summed_up = events.Assembled(whole.rows, assembly.failures(whole), assembly.metrics.compute(whole), seen)
+    return summed_up, assembly.published(whole)
 
 
 def _for_report(look: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -179,7 +200,7 @@ def _for_report(look: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | 
 
 @_stage
 def check_output(output: Output, checks: CheckSettings, destination: Destination, recorder: Recorder) -> None:
-    verdict = validation.check_output(checks, output.table)
+    verdict = as_task(output.table, validation.check_output, checks, output.table)
     emit(events.Checked("output", verdict))
     if verdict.passed:
         return
@@ -192,7 +213,7 @@ def check_output(output: Output, checks: CheckSettings, destination: Destination
     else:
         cause = "The output breaks its checks."
         remedy += " To get the rows as they are, pass max_failed_fraction=1 and no output checks."
-    destination.compact()
+    as_task(output.table, destination.compact)
     raise OutputRejected(f"{cause}\n{verdict.describe()}\n{remedy}")
 
 
@@ -204,6 +225,7 @@ def publish(output: Output, destination: Destination, recorder: Recorder) -> dic
     else:
         manifest = recorder.manifest.ended("finished").to_dict()
     destination.tidy_after_publishing()
+    as_task(output.table, destination.compact)
     return manifest
 
 
@@ -224,10 +246,20 @@ def write_output(
     output: Output, targets: Targets, report: Location, recorder: Recorder, status: Status
 ) -> dict[str, Any]:
     """Returns the manifest. The old `report` is removed."""
-    began = time.monotonic()
+    manifest, written = cluster.with_files(output, targets, partial(_publish, targets, report, recorder, status))
+    emit(written)
+    return manifest
+
+
+def _publish(
+    targets: Targets, report: Location, recorder: Recorder, status: Status, output: Output
+) -> tuple[dict[str, Any], events.OutputWritten]:
+    """On a cluster, `recorder` is a copy, so the caller emits the event."""
+    began, attempts = time.monotonic(), []
 
     def describe(written: WrittenOutput) -> dict[str, Any]:
-        emit(events.OutputWritten(written, output.neutralised_cells, time.monotonic() - began))
+        attempts.append(events.OutputWritten(written, output.neutralised_cells, time.monotonic() - began))
+        recorder.record(attempts[-1])
         return recorder.manifest.ended(status).to_dict()
 
-    return publish_files(output.records, output.files, targets, describe, report)
+    return publish_files(output.records, output.files, targets, describe, report), attempts[-1]

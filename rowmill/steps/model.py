@@ -16,13 +16,14 @@ from rowmill.job.settings import ModeSettings, PlanSettings
 from rowmill.modes import Mode, mode_class
 from rowmill.modes.columns import DETAILS, added_columns, refuse_hiding
 from rowmill.plan import Plan, make_plan
+from rowmill.plan.render import Rendered, render_table
 from rowmill.steps.added_columns import ColumnWriter
 from rowmill.steps.base import RENAME, Step
 from rowmill.steps.batches import with_batches
 from rowmill.steps.counts import Counts
 from rowmill.steps.expression import Expression
 from rowmill.steps.failures import failed_in, named, partitions_for_expression
-from rowmill.steps.merge import Merger
+from rowmill.steps.merge import Merger, distinct_payloads
 from rowmill.steps.row_expression import bind_condition
 from rowmill.steps.servers import Servers, find_servers
 from rowmill.store import ModelCache
@@ -112,10 +113,18 @@ class ModelStep(Step):
         with ColumnWriter(self._scratch, added) as writer:
             return table.marked([], _value_columns(mode)).extended(writer.path)
 
+    def rows_to_ask(self, table: Table) -> Table:
+        """The same rows, where each that it does not ask is marked."""
+        columns = self.mode(table.schema).columns
+        return (table.marked(self._unwanted(table, self._when)) if self._when else table).needing(columns)
+
     def plan(self, table: Table) -> Plan:
-        mode, folder = self.mode(table.schema), self._scratch / "plan"
-        self.planned = (table.marked(self._unwanted(table, self._when)) if self._when else table).needing(mode.columns)
-        plan = make_plan(self.planned, mode, self.assignment.index, self.ledger, self._planning, folder)
+        return self.plan_rows(self.rows_to_ask(table))
+
+    def plan_rows(self, rows: Table, render: Callable[[Table, Mode, bytes, Path], Rendered] = render_table) -> Plan:
+        """`rows` are those of `rows_to_ask`."""
+        self.planned, mode, folder = rows, self.mode(rows.schema), self._scratch / "plan"
+        plan = make_plan(rows, mode, self.assignment.index, self.ledger, self._planning, folder, render=render)
         self.servers = find_servers(self.assignment, plan, will_ask=self.ledger.writes)
         self.ledger.planned(plan.digest, folder / "keys.parquet", plan.tag)
         if self.servers and plan.missing and self.ledger.writes:
@@ -137,11 +146,23 @@ class ModelStep(Step):
         """In a run that only looks, the rows whose answers the store lacks are marked as unanswered."""
         if (hold := self.assignment.engine.held_for) and self.frees_its_model:
             warm.release_held(hold.run, hold.model)
-        mode, path = self.mode(table.schema), self._scratch / "added.arrow"
-        self.last_mode = mode
-        merger = Merger(mode, plan, self.assignment, path, may_lack=not self.ledger.writes, stand_ins=self.stand_ins)
-        merged = table.marked(merger.failures(self.planned), _value_columns(mode) if self.name else None)
+        self.last_mode = self.settled_mode(table.schema, plan)
+        merged, counts = self.merge_rows(table, self.planned, plan, self.last_mode)
+        counts.warnings += self.last_mode.answer_warnings()
         self._remove_working_files()
+        return merged, counts
+
+    def settled_mode(self, schema: pa.Schema, plan: Plan) -> Mode:
+        """With the types of the plan's answers, if they decide its columns'."""
+        mode = self.mode(schema)
+        mode.settle_types(distinct_payloads(plan, self.assignment.index))
+        return mode
+
+    def merge_rows(self, table: Table, planned: Table, plan: Plan, mode: Mode) -> tuple[Table, Counts]:
+        """These may be one shard of the table that was planned, with the plan's keys for that shard."""
+        path = self._scratch / "added.arrow"
+        merger = Merger(mode, plan, self.assignment, path, may_lack=not self.ledger.writes, stand_ins=self.stand_ins)
+        merged = table.marked(merger.failures(planned), _value_columns(mode) if self.name else None)
         return merged.extended(path), merger.counts
 
     def close(self, error: BaseException | None) -> None:
