@@ -17,6 +17,7 @@ from rowmill.engines.tokens import text_of
 from rowmill.errors import BadJob, InputRefused, RowError, did_you_mean
 from rowmill.job.settings import ModeSettings, PromptFunction
 from rowmill.modes.nested_keys import KeyUse, holds_key, holds_path, why_no_type_has, why_type_lacks
+from rowmill.modes.placeholders import corrections, instead, plain_texts, remedy_for_no_column
 from rowmill.modes.prompt_limit import MOST_CHARACTERS, check_length
 from rowmill.modes.template import Template
 from rowmill.types import INVALID_INPUT
@@ -92,8 +93,10 @@ def create_prompter(settings: ModeSettings, schema: pa.Schema) -> Prompter:
     else:
         return _FromColumn(settings, schema)
     if not (prompter.columns or settings.image_column or settings.query):
-        field, example = "prompt" if settings.prompt else "messages", f"{{{{ {(schema.names or ['text'])[-1]} }}}}"
-        raise BadJob(f"{field}: it uses no column, so every row would ask the same. Put in one, as {example}.")
+        field = "prompt" if settings.prompt else "messages"
+        templates = [settings.prompt] if settings.prompt else [turn.content for turn in settings.messages]
+        remedy = remedy_for_no_column(templates, schema.names)
+        raise BadJob(f"{field}: it uses no column, so every row would ask the same. {remedy}")
     return prompter
 
 
@@ -163,6 +166,7 @@ class _FromTemplate(Prompter):
         self._what = what
         self._template = template
         self._settings = settings
+        self._input_columns = schema.names
         self.fixed_start = self._template.fixed_start
         self.columns = [
             find_column(settings.input.name, schema, name, f"{what} uses {{{{ {name} }}}}")
@@ -197,7 +201,7 @@ class _FromTemplate(Prompter):
         return self._template.render([None] * len(self.columns))
 
     def review(self, table: Table) -> list[str]:
-        keys, warnings = self._template.keys, []
+        keys, warnings = self._template.keys, self._warn_of_other_placeholders()
         for spelling in keys.never_found():
             use = keys.uses[spelling]
             if use.is_conditional and self._any_row_holds(table, use):
@@ -221,6 +225,15 @@ class _FromTemplate(Prompter):
                 cause = why_no_type_has(types.values(), use.key)
             if cause and not use.is_optional:
                 raise InputRefused(f"{self._settings.input.name}: {self._what} uses {{{{ {spelling} }}}}, {cause}")
+
+    def _warn_of_other_placeholders(self) -> list[str]:
+        if not (corrected := corrections(plain_texts(self._template.source), self._input_columns)):
+            return []
+        step = f"step {self._settings.output_column}: " if self._settings.is_one_of_steps else ""
+        return [
+            f"{step}{self._template.field}: every row is sent {' and '.join(corrected)} as plain text. To fill in the "
+            f"row's value, write {instead(corrected)}. To keep the text, put it inside {{% raw %}} and {{% endraw %}}."
+        ]
 
     def _any_row_holds(self, table: Table, use: KeyUse) -> bool:
         if use.path and use.path[0] in self._template.names:

@@ -18,6 +18,7 @@ from rowmill.modes.advice import prefix_advice
 from rowmill.modes.base import Mode, PlainRequests, RenderedRequest, openai_usage
 from rowmill.modes.media_column import MediaColumn
 from rowmill.modes.messages import has_text, looks_like_messages, read_messages, says_nothing, with_images
+from rowmill.modes.placeholders import corrections, instead
 from rowmill.modes.prompt import create_prompter, describe_prompt, encode, is_blank, prompt_columns
 from rowmill.types import INVALID_INPUT, Model
 
@@ -107,6 +108,11 @@ class Prompted(Mode):
             warnings.append(
                 f"system is not a template, so every row is sent {tag[0][:60]} as it is. Put what varies in prompt, "
                 "or use messages."
+            )
+        elif corrected := corrections([self.settings.system or ""], self.schema.names):
+            warnings.append(
+                f"system is not a template, so every row is sent {' and '.join(corrected)} as plain text. To fill in "
+                f"the row's value, use messages with a system turn, and write {instead(corrected)}."
             )
         name = self.settings.input.name
         if self._ending_with_assistant and not self._continues:

@@ -1,16 +1,16 @@
 """A score for how well each text answers its query."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
-from rowmill.data import Table
+from rowmill.data import Table, match_column
 from rowmill.errors import BadJob
 from rowmill.job.settings import ModeSettings
 from rowmill.modes.base import Mode, RenderedRequest
+from rowmill.modes.placeholders import corrections, instead, placeholder, plain_texts, remedy_for_no_column
 from rowmill.modes.prompt import (
     create_prompter,
     create_query_prompter,
@@ -32,8 +32,9 @@ class Rerank(Mode):
         self._prompters = create_query_prompter(settings, schema), create_prompter(settings, schema)
         self.columns = list(dict.fromkeys(name for prompter in self._prompters for name in prompter.columns))
         if not self.columns:
-            example = f"{{{{ {(schema.names or ['text'])[-1]} }}}}"
-            raise BadJob(f"query and prompt use no column, so every row would ask the same. Put in one, as {example}.")
+            templates = [side for side in (settings.query, settings.prompt) if isinstance(side, str)]
+            remedy = remedy_for_no_column(templates, schema.names)
+            raise BadJob(f"query and prompt use no column, so every row would ask the same. {remedy}")
         sides = zip(("query", "prompt"), (settings.query, settings.prompt), self._prompters, strict=True)
         for field, text, prompter in sides:
             if isinstance(text, str) and not prompter.columns:
@@ -72,11 +73,10 @@ class Rerank(Mode):
 
 def _refuse_column_taken_for_text(field: str, text: str, schema: pa.Schema) -> None:
     """Either side may be fixed, so `question` or `{question}` would be scored as it stands."""
-    meant = {name.strip().casefold() for name in (text, *re.findall(r"\{([^{}]+)\}", text))}
-    for column in schema.names:
-        if column.strip().casefold() in meant:
-            use = column if column.isidentifier() else f'row["{column}"]'
-            raise BadJob(
-                f"{field}: it names the column {column}, but as plain text, which is the same for every row. "
-                f'Write {{{{ {use} }}}} for the column, or {{{{ "{column}" }}}} for the word.'
-            )
+    if column := match_column(text, schema.names):
+        raise BadJob(
+            f"{field}: it names the column {column}, but as plain text, which is the same for every row. "
+            f'Write {placeholder(column)} for the column, or {{{{ "{column}" }}}} for the word.'
+        )
+    if corrected := corrections(plain_texts(text), schema.names):
+        raise BadJob(f"{field}: it uses no column, so it is the same for every row. Write {instead(corrected)}.")

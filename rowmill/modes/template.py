@@ -19,6 +19,7 @@ class Template:
 
     def __init__(self, source: str, field: str = "prompt") -> None:
         """`field` is where the job has it, for messages."""
+        self.source, self.field = source, field
         self._jinja = jinja = Sandbox()
         try:
             self._tree = tree = jinja.parse(source)

@@ -101,7 +101,7 @@ def test_vllm_is_not_started_for_a_model_that_it_would_score_otherwise(run, monk
         ({"query": "{{ question"}, "query, line 1"),
         ({"query": "a", "prompt": "b"}, "query and prompt use no column"),
         ({"query": "question"}, "query: it names the column question.*Write {{ question }}"),
-        ({"prompt": "Passage: {Text}"}, "prompt: it names the column text"),
+        ({"prompt": "Passage: {Text}"}, "prompt: it uses no column.*Write {{ text }} instead of {Text}"),
         ({"mode": "generate"}, "query has no effect in mode generate"),
         ({"prompt": None, "steps": [{"name": "a"}]}, "query has no effect beside steps"),
         ({"batch": True}, "Batch APIs do not take mode rerank"),
