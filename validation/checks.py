@@ -11,6 +11,7 @@ from importlib import import_module
 
 import pyarrow as pa
 
+from rowmill._util.process import long_import
 from rowmill.data import Table
 from rowmill.job.settings import CheckSettings
 from rowmill.validation.budget import check_budget
@@ -96,7 +97,7 @@ def _without_its_log() -> Iterator[None]:
 def _import() -> None:
     """Undoes what the import does to warnings: it adds filters, and sends every warning to the log."""
     # Not every warning is ignored here, since the caller's thread may be running beside a preload.
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), long_import():
         warnings.filterwarnings("ignore", "IProgress not found")  # From tqdm, in a notebook without ipywidgets.
         showwarning = warnings.showwarning
         import_module("great_expectations")

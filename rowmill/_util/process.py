@@ -1,5 +1,6 @@
 """Settings of the whole process that a library call needs for a while, and then puts back."""
 
+import gc
 import os
 import resource
 import sys
@@ -12,6 +13,8 @@ _RESERVED_FILES = 96
 _lock = threading.Lock()
 _users_of_many_files = 0
 _usual_file_limits = (0, 0)
+_long_imports = 0
+_collector_was_on = False
 
 
 @contextmanager
@@ -43,6 +46,29 @@ def many_open_files() -> Iterator[None]:
             if not _users_of_many_files:
                 with suppress(ValueError, OSError):
                     resource.setrlimit(resource.RLIMIT_NOFILE, _usual_file_limits)
+
+
+@contextmanager
+def long_import() -> Iterator[None]:
+    """Pauses the garbage collector, which would spend a fifth of the time on objects that all stay. May overlap."""
+    global _long_imports, _collector_was_on
+    with _lock:
+        if not _long_imports:
+            _collector_was_on = gc.isenabled()
+            gc.disable()
+        _long_imports += 1
+    modules = len(sys.modules)
+    try:
+        yield
+    finally:
+        with _lock:
+            _long_imports -= 1
+            # This moves them to the oldest generation unvisited. It would also thaw what the caller has frozen.
+            if len(sys.modules) > modules and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
+            if not _long_imports and _collector_was_on:
+                gc.enable()
 
 
 def file_limit() -> int:

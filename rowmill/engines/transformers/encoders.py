@@ -14,6 +14,7 @@ from rowmill.engines.model_files import model_json
 from rowmill.engines.transformers.checkpoint import Checkpoint
 from rowmill.engines.transformers.devices import free_memory
 from rowmill.engines.transformers.libraries import import_runner
+from rowmill.engines.transformers.onednn import fastest_linear_layers
 from rowmill.engines.transformers.options import Options
 from rowmill.engines.transformers.runner import OnReply, Row, Runner
 from rowmill.engines.transformers.sizing import BatchLimits
@@ -68,7 +69,8 @@ class Encoder(Runner):
         return self._tokenized_rows(texts, [self.prefix + text for text in texts])
 
     def run(self, rows: list[Row], on_reply: OnReply) -> Sequence[Reply | RowError]:
-        outputs = self._outputs([row.prompt for row in rows])
+        with fastest_linear_layers(self.checkpoint.network):
+            outputs = self._outputs([row.prompt for row in rows])
         return [
             output if isinstance(output, RowError) else Reply(output, prompt_tokens=row.length)
             for row, output in zip(rows, outputs, strict=True)

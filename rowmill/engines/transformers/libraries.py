@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rowmill._util.imports import load
-from rowmill._util.process import environment_defaults
+from rowmill._util.process import environment_defaults, long_import
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def import_runner(reference: str) -> Any:
     if "OMP_WAIT_POLICY" not in os.environ:
         # torch's threads spin for milliseconds between operations, which is ruinous while others need the cores.
         defaults["GOMP_SPINCOUNT"] = "3000"
-    with _import_lock, environment_defaults(defaults):
+    with _import_lock, environment_defaults(defaults), long_import():
         unset = [name for name in _SET_BY_IMPORTS if name not in os.environ]
         filters = list(warnings.filters)
         try:

@@ -21,7 +21,8 @@ class SentenceCheckpoint(Checkpoint):
     def __init__(self, model: Model, options: Options) -> None:
         modules = model_json(model, "modules.json")
         _check_modules(model, modules, options.trust_remote_code)
-        super().__init__(model, options, subfolder=modules[0]["path"])
+        # The library reads the tokenizer.
+        super().__init__(model, options, subfolder=modules[0]["path"], reads_text=False)
         # The library does not say which weights were missing, so they are first read without it, and dropped.
         self._read_trained(transformers.AutoModel, "embed text", UNUSED_BY_EMBEDDINGS, dtype="auto")
         self.pipeline = SentenceTransformer(
