@@ -81,6 +81,21 @@ def real_vllm(monkeypatch):
 
 
 @pytest.fixture
+def posted(monkeypatch):
+    """The path of each request that the vllm engine sends for its rows."""
+    from rowmill.engines.vllm.engine import VllmEngine
+
+    paths, send = [], VllmEngine._send
+
+    def noting(engine, server, path, body):
+        paths.append(path)
+        return send(engine, server, path, body)
+
+    monkeypatch.setattr(VllmEngine, "_send", noting)
+    return paths
+
+
+@pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr("rowmill.executors.online.sender.FIRST_BACKOFF", 0.01)
     monkeypatch.setattr("rowmill._util.files.RETRY_PAUSES", (0.01, 0.01, 0.01))

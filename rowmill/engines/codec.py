@@ -5,9 +5,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import orjson
+
 from rowmill.engines.statuses import WRONG_SHAPE, HttpResponse, bad_reply, classify_status
+from rowmill.errors import RowError
 from rowmill.job.settings import RequestSettings
-from rowmill.types import Reply, Request
+from rowmill.types import Prompt, Reply, Request
 
 _ROUTES = ("/chat/completions", "/completions", "/embeddings", "/messages", "/rerank", "/audio/transcriptions")
 
@@ -92,6 +95,35 @@ class Codec(ABC):
     @abstractmethod
     def _decode(self, body: bytes) -> Reply:
         """May raise one of WRONG_SHAPE."""
+
+
+class GroupCodec(Codec):
+    """One that can also put several rows of text in one request to vLLM."""
+
+    @abstractmethod
+    def encode_group(self, prompts: list[Prompt]) -> HttpRequest: ...
+
+    def decode_group(self, body: bytes, rows: int) -> tuple[list[Reply | RowError], int | None]:
+        """A result for each row, without its tokens, and the tokens of all together. Raises RetryLater."""
+        try:
+            parsed = orjson.loads(body)
+            results = sorted(parsed["data"], key=lambda result: result["index"])
+            if [result["index"] for result in results] != list(range(rows)):
+                raise ValueError("not one result for each row")
+            total = token_count((parsed.get("usage") or {}).get("prompt_tokens"))
+            return [self._reply_or_error(result) for result in results], total
+        except WRONG_SHAPE:
+            raise bad_reply(body) from None
+
+    def _reply_or_error(self, result: dict[str, Any]) -> Reply | RowError:
+        try:
+            return self._decode_result(result)
+        except RowError as error:
+            return error
+
+    @abstractmethod
+    def _decode_result(self, result: dict[str, Any]) -> Reply:
+        """One of a reply's `data`. May raise RowError, or one of WRONG_SHAPE."""
 
 
 def api_root(url: str) -> str:

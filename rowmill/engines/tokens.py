@@ -36,7 +36,10 @@ class TokenCounter:
     ) -> None:
         from tokenizers import Tokenizer
 
-        self._tokenizer = Tokenizer.from_file(str(tokenizer))
+        try:
+            self._tokenizer = Tokenizer.from_file(str(tokenizer))
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(f"{tokenizer}: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         source = template.read_text() if template else settings.get("chat_template")

@@ -359,3 +359,52 @@ def test_a_job_file_finds_a_gguf_file_beside_it(tmp_path):
     (tmp_path / "m.gguf").touch()
     (tmp_path / "job.yaml").write_text("input: in.csv\nmodel: m.gguf\n")
     assert Job.from_file(tmp_path / "job.yaml").model == str(tmp_path / "m.gguf")
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """Makes `nvidia-smi` list these lines, or fail for none."""
+
+    def install(listed):
+        command = tmp_path / "bin" / "nvidia-smi"
+        command.parent.mkdir(exist_ok=True)
+        command.write_text(f"#!/bin/sh\nprintf '{listed}\\n'\nexit {0 if listed else 9}\n")
+        command.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{command.parent}:{os.environ['PATH']}")
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("listed", "options", "tokens", "mode"),
+    [
+        ("NVIDIA H100 80GB HBM3, 81559", {}, "16384", None),
+        ("NVIDIA A100-SXM4-80GB, 81920", {}, "8192", None),
+        ("NVIDIA H100 80GB HBM3, 81559\\nNVIDIA GB10, [N/A]", {}, "8192", None),
+        ("", {}, None, "throughput"),
+        ("NVIDIA L4, 23034", {"max-num-batched-tokens": 512}, "512", None),
+        ("NVIDIA L4, 23034", {"config": "vllm.yaml"}, None, None),
+    ],
+)
+def test_it_gets_the_offline_batch_size_unless_the_job_has_one(managed, vllm, gpus, listed, options, tokens, mode):
+    gpus(listed)
+    managed(engine_options=options)
+    assert (vllm.flags("--max-num-batched-tokens"), vllm.flags("--performance-mode")) == ([tokens], [mode])
+
+
+def test_it_starts_again_with_its_own_batch_size_and_no_size_is_in_a_key(managed, vllm, gpus, monkeypatch):
+    monkeypatch.setenv("FAKE_VLLM_SMALL", "1")
+    gpus("NVIDIA L4, 23034")
+    assert managed()["rows"]["inferred"] == 20
+    assert vllm.flags("--max-num-batched-tokens") == ["8192", None]
+    gpus("")
+    assert managed()["rows"]["inferred"] == 0
+
+
+def test_the_context_is_fitted_to_the_cache_only_where_that_cannot_change_an_answer(managed, vllm):
+    managed()
+    managed(engine_options={"max_model_len": 100})
+    managed(engine_options={"extra_body": {"truncate_prompt_tokens": -1}})
+    managed(mode="embed", truncate=True)
+    assert vllm.flags("--max-model-len") == ["-1", "100", None, None]

@@ -1,6 +1,7 @@
 """What needs a start of real vLLM to itself: classification, embeddings, images and tools."""
 
 import asyncio
+import re
 
 import numpy as np
 import pytest
@@ -53,9 +54,10 @@ def test_vllm_classifies_as_transformers_pipeline_does(tmp_path, flow):
             expected = {score["label"]: score["score"] for score in scores}
             assert dict(zip(names.values(), row[column], strict=True)) == pytest.approx(expected, abs=1e-3)
     assert overlong["output_error"].startswith("too long:")
+    assert [row["output_prompt_tokens"] for row in rows] == list(map(len, tokenizer_of(SENTENCES)(TEXTS)["input_ids"]))
 
 
-def test_vllm_and_a_server_embed_as_sentence_transformers_does():
+def test_vllm_and_a_server_embed_as_sentence_transformers_does(posted):
     from sentence_transformers import SentenceTransformer
 
     requests = [request({"text": text}) for text in [*TEXTS, LONG]]
@@ -72,7 +74,8 @@ def test_vllm_and_a_server_embed_as_sentence_transformers_does():
     expected = SentenceTransformer(SENTENCES).encode([*TEXTS, LONG])
     np.testing.assert_allclose([answer.output.vector for answer in truncated], expected, atol=1e-4)
     np.testing.assert_allclose([answer.output.vector for answer in served], expected[:-1], atol=1e-4)
-    assert truncated[-1].prompt_tokens == 256
+    assert [answer.prompt_tokens for answer in truncated] == [*(answer.prompt_tokens for answer in served), 256]
+    assert posted == ["/v1/embeddings"]
     assert str(overlong).startswith("too long:")
 
 
@@ -105,13 +108,15 @@ def test_smolvlm_names_colours_on_vllm_and_on_a_server(tmp_path):
     assert 0 < chosen.output.probabilities[3] < 0.1
 
 
-def test_a_tool_call_is_typed_and_its_cached_tokens_are_counted(run):
+def test_a_tool_call_is_typed_its_cached_tokens_are_counted_and_the_context_fits_the_cache(run, caplog):
     parameters = {"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"]}
     tool = {"name": "forecast", "strict": True, "parameters": parameters | {"additionalProperties": False}}
-    job = {"url": None, "model": CHAT_MODEL, "engine_options": OPTIONS | {"tool_call_parser": "hermes"}}
+    small_cache = {"max_model_len": None, "block_size": 128, "num_gpu_blocks_override": 9}
+    job = {"url": None, "model": CHAT_MODEL, "engine_options": OPTIONS | small_cache | {"tool_call_parser": "hermes"}}
     rows = [{"text": f"{LONG[:800]} The forecast for {days}, please."} for days in ("1 day", "2 days")]
     run(rows, tools=[tool], tool_choice="forecast", token_details=True, concurrency=1, **job)
     for row in run.rows:
         [call] = row["output_tool_calls"]
         assert (call["name"], call["arguments"]["days"] in (1, 2)) == ("forecast", True)
     assert sorted(row["output_cached_tokens"] > 0 for row in run.rows) == [False, True]
+    assert re.search(r"rows may take at most (1024|1152) tokens", caplog.text)

@@ -27,7 +27,7 @@ def engine(name, model, **fields):
     return engine_of(Job(input="unused.csv", model=model, **fields), Model(name, model, chat=False))
 
 
-def test_vllm_and_a_server_score_as_cross_encoder_does():
+def test_vllm_and_a_server_score_as_cross_encoder_does(posted):
     from sentence_transformers import CrossEncoder
 
     pairs = [("What turns the wheel?", LONG[:58]), ('Café "crème"', "世界"), ("What turns?", LONG), (LONG, LONG[9:])]
@@ -48,7 +48,8 @@ def test_vllm_and_a_server_score_as_cross_encoder_does():
     expected = CrossEncoder(SCORER).predict(pairs)
     assert [reply.output.value for reply in truncated] == pytest.approx(expected, abs=1e-3)
     assert [reply.output.value for reply in served] == pytest.approx(expected[:2], abs=1e-3)
-    assert truncated[-1].prompt_tokens == 512
+    assert [reply.prompt_tokens for reply in truncated] == [*(reply.prompt_tokens for reply in served), 512, 512]
+    assert posted == ["/score"]
     assert str(overlong).startswith("too long:")
 
 

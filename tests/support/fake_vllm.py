@@ -5,12 +5,17 @@ token by token for 3 s. Like the real one it counts tokens, and lowers max_token
 
 FAKE_VLLM_DELAY slows each answer. With FAKE_VLLM_BACKLOG, its socket has that backlog and it accepts nothing for a
 second after its first request. FAKE_VLLM_REFUSES lists the backends that take no schema. FAKE_VLLM_DOWNLOADS names a
-file that it fills for 3 s before it listens.
+file that it fills for 3 s before it listens. With FAKE_VLLM_SMALL, it starts only with its own batch size.
+
+An embedding is the text's characters and words, and a word is a token. It refuses a request with a text that is BAD.
 """
 
 import asyncio
+import base64
 import json
+import math
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -74,6 +79,17 @@ def is_alive(pid):
         return False
 
 
+def embedded(texts):
+    if any("BAD" in text for text in texts):
+        return error(400, "a text is bad")
+    vectors = [[math.nan if "NAN" in text else len(text), len(text.split())] for text in texts]
+    data = [
+        {"index": index, "embedding": base64.b64encode(struct.pack("<2f", *vector)).decode()}
+        for index, vector in enumerate(vectors)
+    ]
+    return web.json_response({"data": data[::-1], "usage": {"prompt_tokens": sum(words for _, words in vectors)}})
+
+
 def serve(journal):
     def note(**entry):
         with open(journal, "a") as file:
@@ -84,6 +100,8 @@ def serve(journal):
     if flag(sys.argv, "--quantization") == "unknown":
         print("(EngineCore pid=7) ERROR [core.py:1] ValueError: No available memory for the cache blocks.")
         sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
+    if os.environ.get("FAKE_VLLM_SMALL") and {"--performance-mode", "--max-num-batched-tokens"} & set(sys.argv):
+        sys.exit("torch.OutOfMemoryError: CUDA out of memory.")
     if download := os.environ.get("FAKE_VLLM_DOWNLOADS"):
         Path(download).parent.mkdir(parents=True, exist_ok=True)
         with open(download, "wb", buffering=0) as file:
@@ -92,7 +110,8 @@ def serve(journal):
                 time.sleep(0.1)
     frozen, stalled = asyncio.Event(), asyncio.Event()
     backlog = os.environ.get("FAKE_VLLM_BACKLOG")
-    context = int(flag(sys.argv, "--max-model-len") or 8192)
+    context = int(flag(sys.argv, "--max-model-len") or -1)
+    context = 8192 if context == -1 else context
     backend = json.loads(flag(sys.argv, "--structured-outputs-config") or "{}").get("backend", "auto")
     tokens = 0
 
@@ -113,7 +132,7 @@ def serve(journal):
             if backend in os.environ.get("FAKE_VLLM_REFUSES", ""):
                 return error(400, f"Grammar error in {backend}")
             return saying("{}")
-        prompt, marker = str(prompt_of(body)), Path(f"{journal}.once")
+        prompt, marker = str(body.get("input") or prompt_of(body)), Path(f"{journal}.once")
         if "POISON" in prompt or ("ONCE" in prompt and not marker.exists()):
             marker.touch()
             print("RuntimeError: CUDA error: an illegal memory access was encountered", flush=True)
@@ -125,6 +144,8 @@ def serve(journal):
         for _ in range(30 if "SLOW" in prompt else 0):
             await asyncio.sleep(0.1)
             tokens += 1
+        if request.path == "/v1/embeddings":
+            return embedded(body["input"] if isinstance(body["input"], list) else [body["input"]])
         room = context - len(prompt.split(" "))
         return web.json_response(completion(body | {"max_tokens": min(body.get("max_tokens", room), room)}))
 

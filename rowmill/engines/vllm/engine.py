@@ -8,12 +8,14 @@ from typing import Any, Self
 
 from rowmill._util.secrets import reveal
 from rowmill.engines.base import Engine, modes_among
-from rowmill.engines.codec import Target
+from rowmill.engines.codec import GroupCodec, Target
 from rowmill.engines.hosted import load_images
 from rowmill.engines.model_files import separate_tokenizer
 from rowmill.engines.openai.codecs import CODECS
 from rowmill.engines.recordings import Recordings
-from rowmill.engines.vllm import backends
+from rowmill.engines.tokens import TokenCounter
+from rowmill.engines.vllm import backends, sizing
+from rowmill.engines.vllm.grouping import Grouper
 from rowmill.engines.vllm.launch import pinned_options
 from rowmill.engines.vllm.quarantine import ALONE, Quarantine
 from rowmill.engines.vllm.server import VllmServer, find_vllm
@@ -73,6 +75,7 @@ class VllmEngine(Engine):
         )
 
         self._server: VllmServer | None = None
+        self._groupers: dict[VllmServer, Grouper] = {}
         self._restarts = 0
         self._answered_since_bad_row = False
         self._in_flight = 0
@@ -95,7 +98,10 @@ class VllmEngine(Engine):
         self._codec, self._options = serving.codec, serving.options | reveal(self._options)
         if choices:
             self._options[backends.OPTION] = choices[0]
+        self._options |= sizing.fitted_context(self.settings)
         key = digest_of([find_vllm(), self.model.name, self.model.identity, self._options])
+        self._batch_size = await asyncio.to_thread(sizing.offline_batch_size, self._options)
+        self._counter = await asyncio.to_thread(self._counter_for_groups)
         self._lease = Lease(key, VllmServer.stop, keep_warm=self.settings.keep_warm, held_for=self.settings.held_for)
         try:
             await self._start(self._lease.take())
@@ -114,6 +120,7 @@ class VllmEngine(Engine):
     async def _let_go(self) -> None:
         if server := self._server:
             try:
+                await asyncio.gather(*(grouper.close() for grouper in self._groupers.values()))
                 await server.disconnect()
             finally:
                 self._lease.give_back(server)
@@ -129,7 +136,7 @@ class VllmEngine(Engine):
             async with self._quarantine.admit(crashes):
                 server = await self._current()
                 try:
-                    return await self._ask(server, request)
+                    return await self._ask(server, request, alone=crashes > 0)
                 except RetryLater:
                     if await server.is_healthy(patience=self.settings.server.request_timeout):
                         raise
@@ -141,7 +148,9 @@ class VllmEngine(Engine):
             crashes += 1
             await self._restart(server)
 
-    async def _ask(self, server: VllmServer, request: Request) -> Reply:
+    async def _ask(self, server: VllmServer, request: Request, *, alone: bool) -> Reply:
+        if not alone and (grouper := self._groupers.get(server)):
+            return await grouper.ask(request)
         if request.attachments:
             request = await load_images(request, self.settings.images)
         reply = await self._codec.ask(request, partial(self._send, server))
@@ -199,21 +208,45 @@ class VllmEngine(Engine):
         if warm and await self._adopt(warm):
             return
         log.info("Loading the model.")
-        server = VllmServer(self.model, self._options)
+        try:
+            server = await self._launch()
+        except EngineDown as error:
+            if not (self._batch_size and sizing.may_blame_batch_size(str(error))):
+                raise
+            log.warning("vLLM did not start with Rowmill's larger batches, so it starts again with its own.")
+            self._batch_size = {}
+            server = await self._launch()
+        self._serve_with(server)
+
+    async def _launch(self) -> VllmServer:
+        server = VllmServer(self.model, self._options, self._batch_size)
         try:
             await server.connect(self._codec.classify_error)
             await server.wait_until_ready()
         except BaseException:
             await server.close()
             raise
+        return server
+
+    def _serve_with(self, server: VllmServer) -> None:
         self._server = server
+        if self._counter and isinstance(self._codec, GroupCodec):
+            cut_at = server.context if self.settings.requests.truncate else None
+            send = partial(self._send, server)
+            self._groupers = {server: Grouper(self._codec, send, self._counter, cut_at, self.concurrency)}
+
+    def _counter_for_groups(self) -> TokenCounter | None:
+        """None where each row must have a request of its own."""
+        can_group = isinstance(self._codec, GroupCodec) and not self.settings.requests.has_images
+        return TokenCounter.find(self.settings, self.model) if can_group else None
 
     async def _adopt(self, warm: VllmServer) -> bool:
         """Goes on with the vLLM of an earlier run, unless it has died since."""
         try:
             await warm.connect(self._codec.classify_error)
             if await warm.is_healthy():
-                self._server, self._options, self.was_warm = warm, warm.options, True
+                self._options, self.was_warm = warm.options, True
+                self._serve_with(warm)
         finally:
             if self._server is None:
                 await warm.close()

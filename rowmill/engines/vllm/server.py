@@ -43,7 +43,8 @@ def find_vllm() -> str | None:
 
 
 class VllmServer:
-    def __init__(self, model: Model, options: dict[str, Any]) -> None:
+    def __init__(self, model: Model, options: dict[str, Any], defaults: dict[str, Any]) -> None:
+        """`defaults` are options too, but a later run that finds this server warm need not share them."""
         named = find_vllm()
         if named is None:
             raise missing_extra("The vllm engine, unless ROWMILL_VLLM names a vllm command,", "vllm")
@@ -52,11 +53,12 @@ class VllmServer:
             raise BadJob(f"ROWMILL_VLLM is {named}, which is not a command. Set it to the path of `vllm`.")
         self.options = options
         self.context: int | None = None
+        self._context_was_reduced = False
         self._download = Download(model, options.get("download_dir"))
 
         folder = private_folder()
         self._socket = str(folder / "vllm.sock")
-        flags = as_flags({"uds": self._socket, "disable_uvicorn_access_log": True} | options)
+        flags = as_flags({"uds": self._socket, "disable_uvicorn_access_log": True} | defaults | options)
         log.debug("Starting %s serve %s %s", executable, model.name, " ".join(flags))
         self._child = Child([executable, "serve", str(model.name), *flags], environment(executable, options), folder)
         self._log = self._child.log.open(errors="replace")
@@ -90,6 +92,13 @@ class VllmServer:
                 )
             await asyncio.sleep(0.2)
         self.context = await self._context_length()
+        self.relay_log()
+        if self._context_was_reduced:
+            log.warning(
+                "The model's whole context does not fit in vLLM's KV cache, so rows may take at most %s tokens. "
+                "For more, raise engine_options.gpu_memory_utilization or tensor_parallel_size.",
+                self.context,
+            )
 
     async def is_healthy(self, patience: float = 0) -> bool:
         """Thousands of requests can fail at once, so one check answers all who asked before it began."""
@@ -123,6 +132,7 @@ class VllmServer:
         lines = [] if self._log.closed else self._log.readlines()
         for line in filter(None, (redact(line.rstrip()) for line in lines)):
             self._last_lines.append(line)
+            self._context_was_reduced |= "Auto-fit max_model_len: reduced" in line
             engine_log.debug("%s", line)
         return bool(lines)
 

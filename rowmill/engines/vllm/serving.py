@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import orjson
 
-from rowmill.engines.codec import Target
+from rowmill.engines.codec import GroupCodec, HttpRequest, Target
 from rowmill.engines.labels import Labels, refuse_other_heads
 from rowmill.engines.languages import refuse_unknown_language
 from rowmill.engines.model_files import hub_token, model_json
 from rowmill.engines.openai.codecs import CODECS, Codec
 from rowmill.engines.openai.codecs.embed import EmbedCodec, PoolingCodec, floats
 from rowmill.engines.openai.codecs.raw import RawCodec
-from rowmill.engines.openai.codecs.rerank import RerankCodec
+from rowmill.engines.openai.codecs.rerank import RerankCodec, finite
 from rowmill.engines.scores import Activation, activation_of
 from rowmill.engines.vllm import backends
 from rowmill.errors import BadJob, EngineDown, RowError
 from rowmill.job.settings import CHOOSE, EngineSettings, RequestSettings
-from rowmill.types import Classification, Model, Score
+from rowmill.types import Classification, Model, PairPrompt, Prompt, Reply, Score
 
 
 class Serving(NamedTuple):
@@ -43,13 +43,22 @@ class ClassifyCodec(PoolingCodec):
         return output
 
 
-class CrossEncoderCodec(RerankCodec):
+class CrossEncoderCodec(RerankCodec, GroupCodec):
     """vLLM chooses its activation by other rules than sentence-transformers, so it is asked for the logit."""
 
     def __init__(self, requests: RequestSettings, target: Target, activation: Activation) -> None:
         super().__init__(requests, target)
         self._fields["use_activation"] = False
         self._activation = activation
+
+    def encode_group(self, prompts: list[Prompt]) -> HttpRequest:
+        """`/rerank` has one query for all documents, and `/score` one for each."""
+        pairs = cast(list[PairPrompt], prompts)
+        texts = {"queries": [pair.query for pair in pairs], "documents": [pair.text for pair in pairs]}
+        return HttpRequest("/score", orjson.dumps(texts | self._fields))
+
+    def _decode_result(self, result: dict[str, Any]) -> Reply:
+        return Reply(self._score(finite(result["score"])))
 
     def _score(self, given: float) -> Score:
         return Score(self._activation(given))

@@ -2,20 +2,20 @@
 
 import base64
 from abc import abstractmethod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import orjson
 
-from rowmill.engines.codec import Codec, HttpRequest, Target, token_count
+from rowmill.engines.codec import GroupCodec, HttpRequest, Target, token_count
 from rowmill.engines.labels import OVERFLOW
 from rowmill.errors import RowError
 from rowmill.job.settings import RequestSettings
-from rowmill.types import ChatPrompt, Classification, Embedding, Reply, Request, TextPrompt
+from rowmill.types import ChatPrompt, Classification, Embedding, Prompt, Reply, Request, TextPrompt
 
 
-class PoolingCodec(Codec):
-    """One text or image a request: the server batches them, and a reply to several would not say each one's tokens."""
+class PoolingCodec(GroupCodec):
+    """A server that Rowmill did not start gets one text a request: a reply to several lacks each one's tokens."""
 
     def __init__(self, requests: RequestSettings, target: Target, fields: dict[str, Any]) -> None:
         super().__init__(requests, target)
@@ -27,6 +27,13 @@ class PoolingCodec(Codec):
         # OpenAI's form has no images. vLLM takes one as a chat message.
         content = {"input": prompt.text} if isinstance(prompt, TextPrompt) else {"messages": prompt.messages}
         return HttpRequest(self._path(), orjson.dumps(content | self._fields))
+
+    def encode_group(self, prompts: list[Prompt]) -> HttpRequest:
+        texts = [cast(TextPrompt, prompt).text for prompt in prompts]
+        return HttpRequest(self._path(), orjson.dumps({"input": texts} | self._fields))
+
+    def _decode_result(self, result: dict[str, Any]) -> Reply:
+        return Reply(self._output(result))
 
     def _decode(self, body: bytes) -> Reply:
         parsed = orjson.loads(body)

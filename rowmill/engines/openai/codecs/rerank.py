@@ -1,6 +1,7 @@
 """Scores from `/rerank`, in the form that Cohere began and vLLM and others follow."""
 
 import math
+from typing import Any
 
 import orjson
 
@@ -25,10 +26,14 @@ class RerankCodec(Codec):
     def _decode(self, body: bytes) -> Reply:
         parsed = orjson.loads(body)
         [result] = parsed["results"]
-        usage, score = parsed.get("usage") or {}, result["relevance_score"]
-        if type(score) not in (int, float) or not math.isfinite(score):
-            raise ValueError(score)
-        return Reply(self._score(float(score)), token_count(usage.get("prompt_tokens", usage.get("total_tokens"))))
+        usage, score = parsed.get("usage") or {}, finite(result["relevance_score"])
+        return Reply(self._score(score), token_count(usage.get("prompt_tokens", usage.get("total_tokens"))))
 
     def _score(self, given: float) -> Score:
         return Score(given)
+
+
+def finite(score: Any) -> float:
+    if type(score) not in (int, float) or not math.isfinite(score):
+        raise ValueError(score)
+    return float(score)
