@@ -47,7 +47,7 @@ def _of_entry(settings: CheckSettings, side: Side, entry: dict[str, Any]) -> lis
         return [_of_expectation(one | {"severity": severity}, {}) for one in _ready(settings, side, name, parameters)]
     if "." not in name and "/" not in name:
         hint = f" Write an expectation as {_EXAMPLE}." if name.startswith("expect_") else did_you_mean(name, READY)
-        raise ValueError(f"there is no ready suite {name}: they are {', '.join(READY)}.{hint}")
+        raise ValueError(f"there is no built-in suite {name}: they are {', '.join(READY)}.{hint}")
     if name not in settings.saved_suites:
         settings.saved_suites[name] = _read(settings, name)
     return list(_of_suite(redact(name), deepcopy(settings.saved_suites[name]), parameters))
