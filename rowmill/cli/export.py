@@ -10,9 +10,7 @@ from rowmill.job.job import Job
 
 
 @click.command(cls=JobCommand)
-@click.option(
-    "--limit", type=click.IntRange(1), metavar="N", help="Only N rows, into <stem>.sample.partial.<ext>."
-)
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only N rows, into <stem>.sample.partial.<ext>.")
 @click.option("--json", "as_json", is_flag=True, help="Print the manifest on standard output.")
 @log_options
 def export(job: Job, limit: int | None, as_json: bool, log_file: str | None, debug: bool) -> None:
