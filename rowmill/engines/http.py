@@ -217,31 +217,31 @@ class HttpClient:
 
     async def _send(self, server: _Server, path: str, body: bytes | None) -> bytes:
         if body is None:  # A health check must not wait behind the requests.
-            return await self._exchange(server, path, body)
-        if not self._has_waited_for_a_socket and server.sockets.locked():
-            self._has_waited_for_a_socket = True
-            log.warning(
-                "This process may open only %d files, so at most %d requests are in flight. For more, raise ulimit -n.",
-                file_limit(),
-                self._sockets_each * len(self._servers),
-            )
-        async with server.sockets:
-            return await self._exchange(server, path, body)
-
-    async def _exchange(self, server: _Server, path: str, body: bytes | None) -> bytes:
-        method, url, pacer = "GET" if body is None else "POST", server.url(path), server.pacer
-        headers = server.headers
+            return self._body_of(await self._request(server, "GET", server.url(path), headers=server.headers))
+        url, headers, pacer = server.url(path), server.headers, server.pacer
         if isinstance(body, Multipart):
             headers = headers.copy()
             headers["Content-Type"] = body.content_type
-        if body is None or pacer is None or pacer.is_idle:
-            return self._body_of(await self._request(server, method, url, data=body, headers=headers))
-        admitted, response = await pacer.admit(body), None
+        if not self._has_waited_for_a_socket and server.sockets.locked():
+            self._warn_of_few_sockets()
+        await server.sockets.acquire()
+        admitted = response = None
         try:
-            response = await self._request(server, method, url, data=body, headers=headers)
+            admitted = await pacer.admit(body) if pacer and not pacer.is_idle else None
+            response = await self._request(server, "POST", url, data=body, headers=headers)
         finally:
-            pacer.ended(admitted, response)
+            server.sockets.release()
+            if pacer and admitted:
+                pacer.ended(admitted, response)
         return self._body_of(response)
+
+    def _warn_of_few_sockets(self) -> None:
+        self._has_waited_for_a_socket = True
+        log.warning(
+            "This process may open only %d files, so at most %d requests are in flight. For more, raise ulimit -n.",
+            file_limit(),
+            self._sockets_each * len(self._servers),
+        )
 
     def _body_of(self, response: HttpResponse) -> bytes:
         if 200 <= response.status < 300:

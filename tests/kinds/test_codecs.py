@@ -18,6 +18,18 @@ def codec(mode="generate", **sampling):
     return CODECS[mode](RequestSettings(mode, Sampling(**sampling)), Target("m", ("http://127.0.0.1:9/v1",)))
 
 
+@pytest.mark.parametrize("extra", [{}, {"seed": 3}, {"seed": None}, {"messages": []}, {"model": None, "a": [1]}])
+@pytest.mark.parametrize("seed", [None, 0, 7])
+def test_extra_body_wins_over_a_chat_requests_own_fields_and_no_field_is_sent_twice(extra, seed):
+    settings = RequestSettings("generate", Sampling(temperature=1, max_tokens=5))
+    chat = CODECS["generate"](settings, Target("m", (), {"extra_body": extra}))
+    body = {"messages": [{"role": "user", "content": 'é "}'}]}
+    sent = chat.encode(Request(b"", json.dumps(body).encode(), seed=seed))
+    whole = body | {"model": "m", "temperature": 1, "max_tokens": 5, "seed": seed} | extra
+    assert json.loads(sent.body) == {name: value for name, value in whole.items() if value is not None}
+    assert sent.body.count(b'"seed"') <= sent.body.count(b'"messages"') == 1
+
+
 @pytest.mark.parametrize(
     ("body", "path"),
     [

@@ -42,12 +42,19 @@ class GenerateCodec(Codec):
         if target.options.get("max_tokens_field"):
             self.given[self._limit_field] = "engine_options.max_tokens_field"
         self._continues = requests.continue_final_message
+        self._chat_end = (
+            None if self._continues or "messages" in self._extra_body else _after_a_field(self._chat_fields)
+        )
         self._chat, self._completions = f"{self._v1}/chat/completions", f"{self._v1}/completions"
         self._may_be_ignored = sampling.n > 1 or sampling.min_tokens > 0 or sampling.ignore_eos
         self._may_be_ignored |= sampling.logprobs is not None
 
     def encode(self, request: Request) -> HttpRequest:
         has_seed = self._sends_seed and request.seed is not None
+        if self._chat_end is not None and request.body.startswith(b'{"messages":'):
+            # The usual request. Its messages are JSON already, and need not be read and written again.
+            seed = b',"seed":%d' % (request.seed or 0) if has_seed and "seed" not in self._extra_body else b""
+            return HttpRequest(self._chat, b"%b%b%b}" % (request.body[:-1], self._chat_end, seed))
         return self.encode_prompt(request.prompt(), {"seed": request.seed} if has_seed else None)
 
     def limit_field(self, max_tokens: int | None, *, is_chat: bool) -> dict[str, Any]:
@@ -140,6 +147,11 @@ def logprob_fields(top_tokens: int | None, *, is_chat: bool) -> dict[str, Any]:
     if top_tokens is None:
         return {}
     return {"logprobs": True, "top_logprobs": top_tokens} if is_chat else {"logprobs": top_tokens}
+
+
+def _after_a_field(fields: dict[str, Any]) -> bytes:
+    """As they stand in a JSON object, after its first field."""
+    return b"," + jsontext.dumps(fields)[1:-1] if fields else b""
 
 
 def _lacks_logprobs(sample: Sample) -> bool:
