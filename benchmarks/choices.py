@@ -41,7 +41,10 @@ def main() -> None:
     parser.add_argument("--rows", type=harness.positive, default=rows, help="a seeded sample; default: %(default)s")
     arguments = parser.parse_args()
 
-    with harness.workspace() as workspace, vllm_bench.Engines(arguments, max_model_len=1024) as engines:
+    with (
+        harness.workspace(arguments.prefect) as workspace,
+        vllm_bench.Engines(arguments, max_model_len=1024) as engines,
+    ):
         engines.print_setting()
         source = workspace / "news.parquet"
         pd.read_csv(arguments.file).sample(arguments.rows, random_state=0).to_parquet(source, index=False)

@@ -6,8 +6,9 @@ file order, and again sorted by length, which it leaves to its caller. All ask a
 
 Steady state runs from the model being loaded until the last answer is in hand: returned by the peer, stored by Rowmill.
 Start-up and end is the rest of the process. For Rowmill that includes reading, checking, planning, merging, publishing
-and, unless PREFECT_API_URL is set, its embedded Prefect server on a migrated database. In every run, 99% of the labels
-must equal the first run's, and every vector must have a cosine of 0.999 with the first run's.
+and an expectation on each side; without --no-prefect or PREFECT_API_URL, also its embedded Prefect server on a migrated
+database. In every run, 99% of the labels must equal the first run's, and every vector must have a cosine of 0.999 with
+the first run's.
 
     python benchmarks/encoders.py sst2-dev.tsv
 
@@ -45,8 +46,12 @@ class Comparison:
         self._agreement = 1.0
 
     def run(self) -> None:
-        contenders: dict[str, harness.Contender] = {"Rowmill": self._rowmill}
+        contenders: dict[str, harness.Contender] = {"Rowmill": partial(self._rowmill, harness.usual_checks("id"))}
+        if self._arguments.also_unchecked:
+            contenders["Rowmill, no expectations"] = partial(self._rowmill, {})
         for name, by_length in PEERS[self._mode].items():
+            if self._arguments.sorted_only and not by_length:
+                continue
             size = self._fastest_batch_size(name, by_length)
             contenders[f"{name}, batches of {size}"] = partial(self._peer, by_length, size)
         results = harness.alternate(contenders, self._arguments.rounds)
@@ -77,7 +82,7 @@ class Comparison:
         self._check(np.load(folder / "out.npy"))
         return harness.timed(json.loads(process.stdout)[0], process.seconds, self._rows, "rows")
 
-    def _rowmill(self, folder: Path) -> harness.Sample:
+    def _rowmill(self, checks: dict[str, Any], folder: Path) -> harness.Sample:
         job = {
             "input": self._input,
             "output": folder / "out.parquet",
@@ -87,9 +92,9 @@ class Comparison:
             "model": self._model,
             "engine": "transformers",
             "engine_options": self._options,
-            "checks": harness.usual_checks("id"),
+            "checks": checks,
         }
-        run = harness.rowmill(folder, job)
+        run = harness.rowmill(folder, job, prefect=self._arguments.prefect)
         self._check(np.array(pq.read_table(folder / "out.parquet")["output"].to_pylist()))
         return harness.timed(run.steady, run.process.seconds, self._rows, "rows")
 
@@ -118,13 +123,16 @@ def main() -> None:
     parser.add_argument("--dtype", default="float16" if gpu else "float32", help="default: %(default)s")
     sizes = [32, 64, 128, 256, 512] if gpu else [4, 8, 16, 32, 64]
     parser.add_argument("--batch-sizes", nargs="+", type=harness.positive, default=sizes, help="default: %(default)s")
+    parser.add_argument("--sorted-only", action="store_true", help="leave out `pipeline` in file order")
+    parser.add_argument("--also-unchecked", action="store_true", help="add a row for Rowmill with no expectations")
+    harness.add_no_prefect(parser)
     arguments = parser.parse_args()
 
     with arguments.file.open(newline="", encoding="utf-8") as file:
         rows = csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
         texts = list(dict.fromkeys(row["sentence"] for row in rows))[: arguments.rows]
-    harness.print_setting(harness.versions("torch", "transformers", "sentence-transformers"))
-    with harness.workspace() as workspace:
+    harness.print_setting(harness.versions("torch", "transformers", "sentence-transformers"), prefect=arguments.prefect)
+    with harness.workspace(arguments.prefect) as workspace:
         for mode in arguments.modes:
             Comparison(mode, arguments, workspace, texts).run()
 

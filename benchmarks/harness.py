@@ -40,6 +40,10 @@ def arguments(description: str | None, rounds: int = 3) -> argparse.ArgumentPars
     return parser
 
 
+def add_no_prefect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-prefect", dest="prefect", action="store_false", help="run Rowmill with --no-prefect")
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
@@ -63,11 +67,11 @@ def write_lines(path: Path, rows: Iterable[Any]) -> Path:
 
 
 @contextmanager
-def workspace() -> Iterator[Path]:
+def workspace(prefect: bool = True) -> Iterator[Path]:
     """A temporary folder. Unless PREFECT_API_URL is set, the embedded Prefect server gets a migrated database in it."""
     with tempfile.TemporaryDirectory(prefix="rowmill-benchmark-") as temporary:
         os.environ["PREFECT_HOME"] = f"{temporary}/prefect"
-        if not os.environ.get("PREFECT_API_URL"):
+        if prefect and not os.environ.get("PREFECT_API_URL"):
             run([sys.executable, "-m", "prefect", "server", "database", "upgrade", "--yes"])
         yield Path(temporary)
 
@@ -120,19 +124,25 @@ class RowmillRun(NamedTuple):
 
     @property
     def steady(self) -> float:
-        """Seconds from a model that Rowmill loads being ready until the last answer is in the store.
+        """Seconds from a model that Rowmill loads being ready until its last checkpoint, by the store's time stamp.
 
-        The manifest's `infer` would also hold the engine's shutdown, which is not in the peers' steady state.
+        The manifest's `infer` would also hold the engine's shutdown, which is not in the peers' steady state. So would
+        the times of the store's files, which are compacted after the run.
         """
+        import pyarrow.parquet as pq
+
         ready = [at for at, line in self.process.said if line.startswith("The model is ready")]
         check(len(ready) == 1, "Rowmill did not say once that the model is ready")
-        return max(file.stat().st_mtime for file in Path(self.manifest["store"]["path"]).rglob("*.parquet")) - ready[0]
+        files = Path(self.manifest["store"]["path"]).glob("answers/*/*.parquet")
+        return max(max(pq.read_table(file, columns=["written"])[0].to_pylist()) for file in files) / 1e6 - ready[0]
 
 
-def rowmill(folder: Path, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> RowmillRun:
+def rowmill(
+    folder: Path, job: Mapping[str, Any], env: Mapping[str, str] | None = None, *, prefect: bool = True
+) -> RowmillRun:
     """Runs the real command on a job file in the folder. A new folder means a new store."""
     (folder / "job.yaml").write_text(json.dumps(job, default=str))
-    process = run([ROWMILL, "run", folder / "job.yaml", "--json"], env)
+    process = run([ROWMILL, "run", folder / "job.yaml", "--json", *([] if prefect else ["--no-prefect"])], env)
     manifest = json.loads(process.stdout)
     check(not manifest["rows"]["failed"], f"Rowmill failed {manifest['rows']['failed']} rows")
     return RowmillRun(process, manifest)
@@ -210,7 +220,7 @@ def versions(*packages: str, python: str | Path = sys.executable) -> str:
     return run([python, "-c", script, *packages]).stdout.strip()
 
 
-def print_setting(*more_versions: str) -> None:
+def print_setting(*more_versions: str, prefect: bool = True) -> None:
     """The hardware, the versions and the command. Print it first, so that an interrupted run has it too."""
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
@@ -223,6 +233,6 @@ def print_setting(*more_versions: str) -> None:
         f"{cpu}, {cores} cores, {memory:.0f} GiB, {'; '.join(gpus()) or 'no GPU'}; "
         f"load {os.getloadavg()[0]:.1f} at the start.\n"
         f"Python {platform.python_version()}, {', '.join([versions('rowmill', 'prefect'), *more_versions])}.\n"
-        f"Rowmill runs with {server}. Figures are medians (lowest to highest).\n",
+        f"Rowmill runs with {server if prefect else '`--no-prefect`'}. Figures are medians (lowest to highest).\n",
         flush=True,
     )

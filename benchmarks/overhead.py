@@ -6,12 +6,14 @@ flight; peers/clients.py has their settings. benchmarks/install-peers installs t
 
 Steady state is by the server's clock: requests a second, leaving out the first and the last tenth of them. Start-up
 runs from the process's launch to its first request, and the end from its last request to its exit. Rowmill checks,
-checkpoints and publishes. Unless PREFECT_API_URL is set, its times include its embedded Prefect server, on a migrated
-database. The server must be asked once for each row, and each row must get its own answer.
+checkpoints and publishes. Without --no-prefect or PREFECT_API_URL, its times include its embedded Prefect server, on a
+migrated database. The server must be asked once for each row, and each row must get its own answer.
 
     python benchmarks/overhead.py
+    python benchmarks/overhead.py --peers bare    # installs nothing, and takes minutes
 """
 
+import argparse
 import os
 import random
 import sys
@@ -50,7 +52,10 @@ def answers_of(name: str, out: Path) -> list[tuple[str, str]]:
     return [(row["id"], row["output"]) for table in tables for row in table.to_pylist()]
 
 
-def contend(name: str, server: InstantServer, source: Path, rows: int, width: int, folder: Path) -> harness.Sample:
+def contend(
+    name: str, server: InstantServer, source: Path, arguments: argparse.Namespace, folder: Path
+) -> harness.Sample:
+    rows, width = arguments.rows, arguments.concurrency
     if name == "Rowmill":
         job = {
             "input": source,
@@ -62,7 +67,7 @@ def contend(name: str, server: InstantServer, source: Path, rows: int, width: in
             "concurrency": width,
             "checks": harness.usual_checks("id"),
         }
-        process = harness.rowmill(folder, job).process
+        process = harness.rowmill(folder, job, prefect=arguments.prefect).process
     else:
         script = harness.HERE / "peers" / "clients.py"
         process = harness.run([python_of(name), script, name, source, folder, server.url, width], cwd=folder)
@@ -87,6 +92,7 @@ def main() -> None:
     parser.add_argument("--concurrency", type=harness.positive, default=256, help="default: %(default)s")
     parser.add_argument("--peers", nargs="*", choices=everyone, default=everyone, help="default: all")
     parser.add_argument("--slow-rounds", type=harness.positive, help="for all peers but bare; default: --rounds")
+    harness.add_no_prefect(parser)
     arguments = parser.parse_args()
     if arguments.rows < 10:
         parser.error("--rows must be 10 or more")
@@ -94,13 +100,13 @@ def main() -> None:
     if slow := [peer for peer in arguments.peers if peer in PACKAGES]:
         harness.run([harness.HERE / "install-peers", *slow])
     versions = [harness.versions(PACKAGES[peer], python=python_of(peer)) for peer in slow]
-    harness.print_setting(harness.versions("aiohttp", "uvloop"), *versions)
-    with harness.workspace() as workspace, instant_server() as server:
+    harness.print_setting(harness.versions("aiohttp", "uvloop"), *versions, prefect=arguments.prefect)
+    with harness.workspace(arguments.prefect) as workspace, instant_server() as server:
         source = harness.write_lines(workspace / "reviews.jsonl", reviews(arguments.rows))
         contenders, rounds = {}, {}
         for name in ("Rowmill", *arguments.peers):
             label = NAMES.get(name, name)
-            contenders[label] = partial(contend, name, server, source, arguments.rows, arguments.concurrency)
+            contenders[label] = partial(contend, name, server, source, arguments)
             rounds[label] = (name in slow and arguments.slow_rounds) or arguments.rounds
         results = harness.alternate(contenders, rounds)
     gains = dict(zip(harness.GAINS, (ROW_TIME, harness.WHOLE), strict=True))

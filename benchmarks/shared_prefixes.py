@@ -109,7 +109,7 @@ def main() -> None:
     if "small" in arguments.caches and not context + BLOCK <= sizes["small"] < sum(passages):
         parser.error(f"--small-cache must be from {context + BLOCK} tokens up to the passages' {sum(passages)}")
 
-    with harness.workspace() as workspace:
+    with harness.workspace(arguments.prefect) as workspace:
         harness.write_lines(workspace / "questions.jsonl", rows)
         for number, cache in enumerate(arguments.caches):
             options = {"block_size": BLOCK, "num_gpu_blocks_override": math.ceil(sizes[cache] / BLOCK)}

@@ -23,7 +23,7 @@ from support import vllm as cpu
 METHOD = """
 Steady state runs from the engine being ready until the last answer is in hand: returned or written by the peer, stored
 by Rowmill. Start-up and end is the rest of the process. For Rowmill that includes reading, checking, planning,
-merging, publishing and, unless PREFECT_API_URL is set, its embedded Prefect server on a migrated database.
+merging, publishing and, without --no-prefect or PREFECT_API_URL, its embedded Prefect server on a migrated database.
 
 Each round starts its own engine. With --keep-engines each contender's engine starts once instead, and its prefix cache
 is emptied before each round. Rowmill is still a new process with a new store, and its vllm engine is handed the socket
@@ -35,13 +35,14 @@ engines stay in memory, so on a GPU each gets 0.4 of it unless --engine-options 
 _HAND_OVER = '#!/bin/sh\nwhile [ "$1" != --uds ]; do shift; done\nln -s "$KEPT_SOCKET" "$2"\nexec sleep 1000000\n'
 
 
-def arguments(description: str | None, width: int) -> argparse.ArgumentParser:
+def arguments(description: str | None, width: int, model: str = cpu.CHAT_MODEL) -> argparse.ArgumentParser:
     parser = harness.arguments(f"{description}{METHOD}")
-    parser.add_argument("--model", default=cpu.CHAT_MODEL, help="default: %(default)s")
+    parser.add_argument("--model", default=model, help="default: %(default)s")
     parser.add_argument("--vllm", help="the vllm command; default: Rowmill's, or that of scripts/install-service")
     parser.add_argument("--width", type=harness.positive, default=width, help="max_num_seqs; default: %(default)s")
     parser.add_argument("--engine-options", type=json.loads, default={}, metavar="JSON", help="for every contender")
     parser.add_argument("--keep-engines", action="store_true", help="start each contender's engine only once")
+    harness.add_no_prefect(parser)
     return parser
 
 
@@ -51,6 +52,7 @@ class Engines(ExitStack):
     def __init__(self, arguments: argparse.Namespace, **options: Any) -> None:
         super().__init__()
         self._model, self._keep, on_cpu = arguments.model, arguments.keep_engines, not harness.gpus()
+        self._prefect = arguments.prefect
         named = arguments.vllm or find_vllm() or (cpu.EXECUTABLE if on_cpu else "vllm")
         if not (command := shutil.which(named)):
             sys.exit(f"There is no {named}. Give --vllm, or without a GPU run: scripts/install-service vllm")
@@ -72,7 +74,7 @@ class Engines(ExitStack):
         self._kept: dict[str, _Process] = {}
 
     def print_setting(self) -> None:
-        harness.print_setting(harness.versions("vllm", "torch", python=self._python))
+        harness.print_setting(harness.versions("vllm", "torch", python=self._python), prefect=self._prefect)
 
     def describe(self) -> str:
         lifetime = "Each engine started once" if self._keep else "Each round started its own engine"
@@ -88,7 +90,7 @@ class Engines(ExitStack):
             (folder / "vllm").chmod(0o700)
             env, start = env | {"ROWMILL_VLLM": str(folder / "vllm"), "KEPT_SOCKET": server.socket}, server.start
         engine = {"engine": "vllm", "model": self._model, "engine_options": self.options}
-        run = harness.rowmill(folder, {**job, **engine}, env)
+        run = harness.rowmill(folder, {**job, **engine}, env, prefect=self._prefect)
         return run.steady, start + run.process.seconds
 
     def peer(self, kind: str, **work: Any) -> tuple[float, float]:
@@ -183,7 +185,7 @@ def compare_on_workload(arguments: argparse.Namespace, peer: str, chunk: int, **
     """Rowmill beside one blocking `generate()` for each `chunk` lines of a `rowmill workload`."""
     shape |= {name: getattr(arguments, name) for name in ("model", "requests", "input_length", "output_length")}
     context = arguments.input_length + shape.get("max_output_length", arguments.output_length)
-    with harness.workspace() as workspace, Engines(arguments, max_model_len=context) as engines:
+    with harness.workspace(arguments.prefect) as workspace, Engines(arguments, max_model_len=context) as engines:
         engines.print_setting()
         file, answers = workspace / "workload.jsonl", Answers()
         harness.run([harness.ROWMILL, "workload", *as_flags(shape), "--temperature", 0, "--output", file])

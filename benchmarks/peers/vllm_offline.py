@@ -1,4 +1,4 @@
-"""vLLM's own ways through a file: `LLM.generate()` and `vllm run-batch`. Runs in vLLM's environment.
+"""vLLM's own ways through a file: `LLM.generate()`, `LLM.embed()` and `vllm run-batch`. Runs in vLLM's environment.
 
 Once the engine is ready this listens on a Unix socket. Each connection brings one round's work as a line of JSON, and
 is answered with the seconds that the work took.
@@ -52,6 +52,24 @@ def generate(settings: dict[str, Any], path: str) -> None:
         reply(seconds)
 
 
+def embed(settings: dict[str, Any], path: str) -> None:
+    import numpy as np
+    from vllm import LLM
+
+    llm = LLM(settings["model"], **settings["options"])
+    cut = {"truncate_prompt_tokens": llm.model_config.max_model_len}
+    for work, reply in rounds(path):
+        if not llm.reset_prefix_cache():
+            sys.exit("vLLM kept its prefix cache.")
+        texts = [json.loads(line)["text"] for line in Path(work["input"]).read_text().splitlines()]
+        began = time.monotonic()
+        results = llm.embed(texts, use_tqdm=False, tokenization_kwargs=cut)
+        seconds = time.monotonic() - began
+        vectors = [result.outputs.embedding for result in results]
+        np.savez(work["output"], vectors=vectors, tokens=[len(result.prompt_token_ids) for result in results])
+        reply(seconds)
+
+
 def run_batch(settings: dict[str, Any], path: str) -> None:
     """The real command, with a clock and a loop around the function that it calls once its engine is up."""
     from vllm.entrypoints.cli.main import main
@@ -78,4 +96,4 @@ def run_batch(settings: dict[str, Any], path: str) -> None:
 
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
-    {"generate": generate, "run-batch": run_batch}[given["kind"]](given, sys.argv[2])
+    {"generate": generate, "embed": embed, "run-batch": run_batch}[given["kind"]](given, sys.argv[2])
