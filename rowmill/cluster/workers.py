@@ -67,7 +67,7 @@ def _call(function: Callable[[], R], _: None) -> R:
     return function()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, scratch: Path) -> None:
         super().__init__(file)
         self._scratch = scratch

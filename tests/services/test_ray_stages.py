@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import rowmill
-from rowmill.cluster.ray_workers import RayWorkers
 from rowmill.errors import EngineDown
 from rowmill.pipeline import events
 from support.buckets import s3_bucket
@@ -70,6 +69,8 @@ def hold_after(function, note, item):
 def test_a_node_is_killed_in_each_stage_and_every_row_is_published_once(
     job, cluster, bucket, server, flow, tmp_path, monkeypatch
 ):
+    from rowmill.cluster.ray_workers import RayWorkers  # Ray may be imported only once the cluster has started.
+
     stage, killed, real_map = [""], {}, RayWorkers.map
 
     def replace_node(during, name):
