@@ -1,5 +1,6 @@
-"""The same job on one replica and on four, on a local Ray cluster of two nodes.
+"""The same job on one replica and on four, on a local Ray cluster of two nodes. It takes about three minutes.
 
+Input, output and store are on a real S3 server (SeaweedFS), and each node has a scratch folder of its own.
 Each replica's engine is a stand-in for vLLM that holds a fixed number of requests for a fixed time. It waits instead of
 computing, so the figures show how well Rowmill keeps replicas fed, and say nothing of a GPU or a network.
 
@@ -7,6 +8,7 @@ computing, so the figures show how well Rowmill keeps replicas fed, and say noth
 """
 
 import argparse
+import json
 import os
 import sys
 import tempfile
@@ -18,13 +20,14 @@ from typing import NamedTuple
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import slotted_vllm
+from support.buckets import Bucket, s3_bucket
 from support.loopback import SETTINGS
 from support.processes import prefect_server
 from support.ray_cluster import ray_cluster
-from support.rows import read_rows, reviews, write_rows
+from support.rows import reviews, write_rows
 
 
-class RateLimiter(NamedTuple):
+class Rates(NamedTuple):
     """Rows a second. The first two are by the engines' own clocks."""
 
     steady: float
@@ -35,15 +38,18 @@ class RateLimiter(NamedTuple):
     """The flow from start to end, with the start of replicas and engines."""
 
 
-def measure(folder: Path, address: str, replicas: int, options: argparse.Namespace) -> RateLimiter:
+def measure(folder: Path, address: str, bucket: Bucket, replicas: int, options: argparse.Namespace) -> Rates:
     from rowmill import Job
     from rowmill.flows import infer_dataset
 
     rows, diary = reviews(options.rows), folder / "diary"
     diary.mkdir(parents=True)
+    place = f"{bucket.url}/{replicas}"
+    bucket.fs.pipe_file(f"{place}/in.jsonl", write_rows(folder / "in.jsonl", rows).read_bytes())
     job = Job(
-        input=write_rows(folder / "in.jsonl", rows),
-        output=folder / "out.jsonl",
+        input=f"{place}/in.jsonl",
+        output=f"{place}/out.jsonl",
+        storage_options=bucket.storage_options,
         prompt="{{ text }}",
         engine="vllm",
         model=slotted_vllm.model_folder(folder / "model"),
@@ -56,7 +62,8 @@ def measure(folder: Path, address: str, replicas: int, options: argparse.Namespa
 
     engines = [[line["at"] for line in lines] for lines in slotted_vllm.diaries(diary).values() if lines]
     times = [at for engine in engines for at in engine]
-    if [row["output"] for row in read_rows(folder / "out.jsonl")] != [f"echo {row['text']}" for row in rows]:
+    answers = [json.loads(line)["output"] for line in bucket.fs.cat_file(f"{place}/out.jsonl").splitlines()]
+    if answers != [f"echo {row['text']}" for row in rows]:
         sys.exit("The output is wrong.")
     if len(times) != len(rows) or len(engines) != replicas:
         sys.exit(f"{len(engines)} of {replicas} engines were asked {len(times)} requests. Try more --rows.")
@@ -66,12 +73,12 @@ def measure(folder: Path, address: str, replicas: int, options: argparse.Namespa
     if length <= 0:
         sys.exit("The engines never all worked at once. Try more --rows.")
     steady = sum(start <= at < start + length for at in times) / length
-    return RateLimiter(steady, len(rows) / (max(times) + options.seconds - min(times)), len(rows) / whole)
+    return Rates(steady, len(rows) / (max(times) + options.seconds - min(times)), len(rows) / whole)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=4000)
+    parser.add_argument("--rows", type=int, default=3840)
     parser.add_argument("--slots", type=int, default=16, help="requests that an engine runs at once")
     parser.add_argument("--seconds", type=float, default=0.5, help="the time that each takes")
     options = parser.parse_args()
@@ -79,11 +86,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         os.environ.update(SETTINGS, PREFECT_HOME=f"{temporary}/prefect", PREFECT_LOGGING_LEVEL="WARNING")
         running = os.environ.get("ROWMILL_TEST_PREFECT")
-        with nullcontext(running) if running else prefect_server(temporary) as api, ray_cluster() as cluster:
+        (s3 := Path(temporary, "s3")).mkdir()
+        with (
+            nullcontext(running) if running else prefect_server(temporary) as api,
+            s3_bucket(s3) as bucket,
+            ray_cluster() as cluster,
+        ):
             os.environ["PREFECT_API_URL"] = api
-            cluster.add_node("first")
-            cluster.add_node("second")
-            one, four = (measure(Path(temporary, str(count)), cluster.address, count, options) for count in (1, 4))
+            one, four = (measure(Path(temporary, str(n)), cluster.address, bucket, n, options) for n in (1, 4))
             from prefect.events.worker import EventsWorker
             from prefect.logging.handlers import APILogWorker
 

@@ -80,7 +80,7 @@ class FetchedChunk(Chunk):
         for file in answers:
             table = file.read(["key", "round"])
             for answer in table.filter(pc.is_in(table["key"], keys)).to_pylist():
-                stored[answer["key"]] = max(answer["round"], stored.get(answer["key"], 0))
+                stored[answer["key"]] = max(answer["round"], stored.get(answer["key"], -1))
         left = replace(self, stored=stored)
         return replace(left, missing=sum(1 for _ in left.requests()))
 
