@@ -149,6 +149,10 @@ class Mode(ABC):
     def read(self, payload: bytes) -> tuple[Any, ...]:
         """One value for each of `fields`. Raises RowError when the answer is not of the kind that the job wants."""
 
+    def read_plain(self, payloads: list[bytes]) -> list[pa.Array] | None:
+        """The columns of `fields`, faster than `read` gives them, if these answers are such that none can fail."""
+        return None
+
     def read_cut_off(self, payload: bytes) -> tuple[Any, ...]:
         """The same, for an answer that reached its limit of tokens."""
         return self.read(payload)

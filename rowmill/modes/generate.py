@@ -15,7 +15,7 @@ from rowmill.modes.reasoning import split_reasoning
 from rowmill.modes.structured import Structure
 from rowmill.modes.tool_calls import ToolCalls, as_openai_call
 from rowmill.store import Answer
-from rowmill.store.answers import TOKEN_DETAILS, read_texts
+from rowmill.store.answers import TOKEN_DETAILS, read_single_texts, read_texts
 from rowmill.store.index import Wanted
 from rowmill.types import Model, Request
 
@@ -82,6 +82,12 @@ class Generate(Prompted):
         if self._structure:
             answers = [self._structure.parse(text, is_cut_off=is_cut_off) for text in answers]
         return (answers if self._gives_list else answers[0],)
+
+    def read_plain(self, payloads: list[bytes]) -> list[pa.Array] | None:
+        if self._more or self._structure or self._gives_list:
+            return None
+        texts = read_single_texts(payloads)
+        return None if texts is None else [pa.array(texts, pa.string())]
 
     def read_cut_off(self, payload: bytes) -> tuple[Any, ...]:
         return self.read(payload, is_cut_off=True)

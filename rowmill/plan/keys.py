@@ -4,6 +4,9 @@ import secrets
 from dataclasses import dataclass
 from hashlib import sha256
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from rowmill.job.sampling import Sampling
 from rowmill.modes import Mode, RenderedRequest
 from rowmill.store.fresh_notes import ROUNDS_PER_FRESH
@@ -22,13 +25,13 @@ def key_prefix(mode: Mode, tag: str) -> bytes:
 
 
 def key_of(prefix: bytes, request: RenderedRequest) -> bytes:
-    if request.route or request.scope:
-        return plain_key(prefix, f"{request.scope}\n{request.route or ''}\n".encode() + request.body)
-    return plain_key(prefix, request.body)
+    start = f"{request.scope}\n{request.route or ''}\n".encode() if request.route or request.scope else b""
+    return sha256(prefix + start + request.body).digest()[:KEY_BYTES]
 
 
-def plain_key(prefix: bytes, body: bytes) -> bytes:
-    return sha256(prefix + body).digest()[:KEY_BYTES]
+def plain_keys(prefix: bytes, bodies: list[bytes]) -> pa.Array:
+    """`key_of` for many requests that have neither a route nor a scope."""
+    return pc.binary_slice(pa.array([sha256(prefix + body).digest() for body in bodies], pa.binary()), 0, KEY_BYTES)
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,26 @@
 """Renders and keys every row."""
 
-import logging
-from collections.abc import Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO
-from zlib import crc32
+from typing import Any, BinaryIO, TypeVar
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from rowmill._util import sql
+from rowmill._util.write_behind import write_behind
 from rowmill.data import Partition, Table
+from rowmill.data.sizes import BATCH_BYTES
 from rowmill.errors import RowError
 from rowmill.modes import Mode, PlainRequests, RenderedRequest
-from rowmill.plan.keys import key_of, plain_key
+from rowmill.plan.keys import key_of, plain_keys
+from rowmill.plan.sort_keys import sort_keys
 from rowmill.types import EMPTY, SKIPPED, Failure
-
-log = logging.getLogger(__name__)
 
 _REQUESTS = pa.schema(
     {
@@ -33,8 +36,8 @@ _REQUESTS = pa.schema(
     }
 )
 _UNASKED = pa.schema({"row": pa.int64(), "failure": pa.string()})
-# Rows of those two are plain tuples, since there is one for every row of the dataset.
-_Rows = list[tuple[object, ...]]
+_OF_A_REQUEST = ("sampled", "rank", "route", "attachments")
+_StartsWithBody = TypeVar("_StartsWithBody", bound=tuple[Any, ...])
 
 
 @dataclass
@@ -51,24 +54,27 @@ class Rendered:
     first_failure: tuple[int, Failure] | None = None
     any_sampled: bool = False
 
+    def add(self, later: "Rendered", start: int) -> None:
+        """Counts in those of later rows, whose ids start here."""
+        for name in ("requests", "empty", "skipped", "waiting", "failed"):
+            setattr(self, name, getattr(self, name) + getattr(later, name))
+        self.any_sampled |= later.any_sampled
+        if later.first_failure and not self.first_failure:
+            self.first_failure = (start + later.first_failure[0], later.first_failure[1])
+
 
 def render_table(table: Table, mode: Mode, key_prefix: bytes, folder: Path) -> Rendered:
-    """Logs the mode's warnings. Raises InputRefused when the prompt reads a key that no row has."""
+    """The table may be one shard of many, so it is for the caller to have the mode review all rows."""
     rendered = Rendered(folder)
     with (
         (folder / "bodies").open("wb", buffering=1 << 20) as bodies,
         pq.ParquetWriter(folder / "requests.parquet", _REQUESTS, **sql.PLAIN_PARQUET) as requests_file,
         pq.ParquetWriter(folder / "unasked.parquet", _UNASKED) as unasked_file,
+        write_behind() as behind,
     ):
-        renderer = _Renderer(mode, key_prefix, bodies, rendered)
+        renderer = _Renderer(mode, key_prefix, bodies, requests_file, unasked_file, behind, rendered)
         for partition in table.partitions(mode.columns):
-            requests, unasked = renderer.render(partition)
-            rendered.requests += len(requests)
-            for file, rows in ((requests_file, requests), (unasked_file, unasked)):
-                if rows:
-                    file.write_table(pa.table(list(zip(*rows, strict=True)), schema=file.schema))
-    for warning in mode.review(table):
-        log.warning("%s", warning)
+            renderer.render(partition)
     return rendered
 
 
@@ -77,35 +83,46 @@ class _Renderer:
     mode: Mode
     key_prefix: bytes
     bodies: BinaryIO
+    requests_file: pq.ParquetWriter
+    unasked_file: pq.ParquetWriter
+    behind: Callable[..., None]
     totals: Rendered
+    body_bytes: int = 0
 
-    def render(self, partition: Partition) -> tuple[_Rows, _Rows]:
-        """The partition's requests, and its rows that are not asked."""
+    def render(self, partition: Partition) -> None:
         plain = self.mode.render_plain(partition)
-        requests = self._key_plain(plain, partition.start)
-        if len(requests) == len(partition):
-            return requests, []
-        others, unasked = self._render_one_by_one(partition, skip=set(plain.positions))
-        return requests + others, unasked
+        self._write_plain(plain, partition.start)
+        if len(plain.positions) == len(partition):
+            return
+        unasked: list[tuple[int, str]] = []
+        for batch in _within_bytes(self._render_one_by_one(partition, set(plain.positions), unasked)):
+            bodies, rows, requests = (list(column) for column in zip(*batch, strict=True))
+            columns = {name: [getattr(request, name) for request in requests] for name in _OF_A_REQUEST}
+            columns |= {"row": rows, "key": [key_of(self.key_prefix, request) for request in requests]}
+            self._write(bodies, np.array([request.shared_bytes for request in requests]), columns)
+        if unasked:
+            self.unasked_file.write_table(pa.table(list(zip(*unasked, strict=True)), schema=_UNASKED))
 
-    def _key_plain(self, plain: PlainRequests, start: int) -> _Rows:
-        requests: _Rows = []
-        bodies, key_prefix, sampled, shared_bytes = self.bodies, self.key_prefix, plain.sampled, plain.shared_bytes
-        at = bodies.tell()
-        for position, (body, rank) in zip(plain.positions, plain.bodies, strict=True):
-            size, prefix = bodies.write(body), body[shared_bytes:]
-            if len(prefix) > _HEAD:
-                prefix = _shortened(prefix)
-            key = plain_key(key_prefix, body)
-            requests.append((start + position, key, sampled, rank, prefix, at, size, None, None))
-            at += size
-        self.totals.any_sampled |= sampled and bool(requests)
-        return requests
+    def _write_plain(self, plain: PlainRequests, start: int) -> None:
+        rows = start + np.array(plain.positions, np.int64)
+        for batch in _within_bytes(plain.bodies):
+            bodies, size = list(map(itemgetter(0), batch)), len(batch)
+            columns = {
+                "row": rows[:size],
+                "key": plain_keys(self.key_prefix, bodies),
+                "rank": list(map(itemgetter(1), batch)),
+                "sampled": pa.repeat(plain.sampled, size),
+                "route": pa.nulls(size),
+                "attachments": pa.nulls(size),
+            }
+            self._write(bodies, plain.shared_bytes, columns)
+            rows = rows[size:]
 
-    def _render_one_by_one(self, partition: Partition, skip: Set[int]) -> tuple[_Rows, _Rows]:
-        requests: _Rows = []
-        unasked: _Rows = []
-        records, at = self.mode.records(partition), self.bodies.tell()
+    def _render_one_by_one(
+        self, partition: Partition, skip: Set[int], unasked: list[tuple[int, str]]
+    ) -> Iterator[tuple[bytes, int, RenderedRequest]]:
+        """Each request, after its body and its row. The other rows go into `unasked`."""
+        records = self.mode.records(partition)
         self.mode.read_ahead([record for index, record in enumerate(records) if index not in partition.failures])
         for index, (row, record) in enumerate(zip(partition.ids, records, strict=True)):
             if index in skip:
@@ -114,15 +131,25 @@ class _Renderer:
             if isinstance(request, Failure):
                 unasked.append((row, request.to_json()))
                 self._count_unasked(row, request)
-                continue
-            size, prefix = self.bodies.write(request.body), request.body[request.shared_bytes :]
-            if len(prefix) > _HEAD:
-                prefix = _shortened(prefix)
-            key, sampled = key_of(self.key_prefix, request), request.sampled
-            requests.append((row, key, sampled, request.rank, prefix, at, size, request.route, request.attachments))
-            at += size
-            self.totals.any_sampled |= sampled
-        return requests, unasked
+            else:
+                yield request.body, row, request
+
+    def _write(self, bodies: list[bytes], shared_bytes: int | NDArray[np.int64], columns: dict[str, Any]) -> None:
+        """`columns` are those of `requests.parquet` that do not follow from the bodies."""
+        data, sizes = b"".join(bodies), np.fromiter(map(len, bodies), np.int64, len(bodies))
+        ends = np.cumsum(sizes)
+        starts = ends - sizes
+        prefixes = sort_keys(data, np.minimum(starts + shared_bytes, ends), ends)
+        of_bodies = {"prefix": prefixes, "body_at": self.body_bytes + starts, "body_size": sizes}
+        requests = pa.table(columns | of_bodies, schema=_REQUESTS)
+        self.behind(self._write_files, data, requests)
+        self.body_bytes += len(data)
+        self.totals.requests += len(requests)
+        self.totals.any_sampled |= pc.any(requests["sampled"]).as_py()
+
+    def _write_files(self, bodies: bytes, requests: pa.Table) -> None:
+        self.bodies.write(bodies)
+        self.requests_file.write_table(requests)
 
     def _count_unasked(self, row: int, failure: Failure) -> None:
         if failure == EMPTY:
@@ -143,11 +170,14 @@ def render_row(mode: Mode, record: dict[str, Any]) -> RenderedRequest | Failure:
         return error.failure
 
 
-_HEAD, _BLOCK, _FAR, _FAR_BLOCK = 320, 64, 32 << 10, 4096
-
-
-def _shortened(body: bytes) -> bytes:
-    """A short sort key under which bodies that share a start are neighbours, to within about one KV cache block."""
-    near = [body[at : at + _BLOCK] for at in range(_HEAD, min(len(body), _FAR), _BLOCK)]
-    far = [body[at : at + _FAR_BLOCK] for at in range(_FAR, len(body), _FAR_BLOCK)]
-    return body[:_HEAD] + b"".join([crc32(block).to_bytes(4) for block in near + far])
+def _within_bytes(items: Iterable[_StartsWithBody]) -> Iterator[list[_StartsWithBody]]:
+    """A long template makes a partition's bodies far larger than its rows."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += len(item[0])
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

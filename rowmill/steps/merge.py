@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -172,6 +172,8 @@ def _read_answers(
     rows: pa.RecordBatch, payloads: list[bytes | None], mode: Mode, index: Index, table: Table, may_lack: bool
 ) -> tuple[list[pa.Array], list[Failure | None]]:
     """The mode's columns, and why each row has no answer."""
+    if None not in payloads and (plain := mode.read_plain(cast(list[bytes], payloads))):
+        return plain, [None] * len(payloads)
     failures = [Failure.from_json(text) if text else None for text in rows["failure"].to_pylist()]
     nothing = (None,) * len(mode.fields)
     values: list[tuple[Any, ...]] = []

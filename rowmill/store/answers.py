@@ -1,5 +1,6 @@
 """A reply as the store keeps it."""
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 import orjson
@@ -54,6 +55,12 @@ def read_texts(payload: bytes) -> tuple[list[str], dict[str, Any]]:
     texts = orjson.loads(payload)
     rest = texts.pop() if type(texts[-1]) is dict else {}
     return texts, rest
+
+
+def read_single_texts(payloads: list[bytes]) -> list[str] | None:
+    """Each generated reply's one text. None if any has more than that."""
+    texts = list(chain.from_iterable(orjson.loads(b"[%b]" % b",".join(payloads))))
+    return texts if len(texts) == len(payloads) else None
 
 
 def _rest_of(samples: list[Sample]) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """Plain rows are rendered a column at a time. That must never change a key, or users would pay again."""
 
 import json
+import random
+from itertools import groupby
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -13,6 +16,7 @@ from rowmill.data import ingest
 from rowmill.job.split import input_settings
 from rowmill.modes import PlainRequests
 from rowmill.plan.render import render_table
+from rowmill.plan.sort_keys import sort_keys
 from rowmill.types import Model
 from support.parts import mode_of
 
@@ -53,3 +57,19 @@ def test_plain_rows_get_the_requests_that_they_would_get_one_by_one(tmp_path, fi
     together = rendered(mode, table, tmp_path)
     mode.render_plain = lambda partition: PlainRequests()
     assert rendered(mode, table, tmp_path) == together
+
+
+@pytest.mark.parametrize("shared", [60, 500, 40_000])
+def test_bodies_that_share_a_start_are_neighbours(shared):
+    chance = random.Random(shared)
+    start = b"all have this start, which is longer than a key's head. "
+    documents = [start + chance.randbytes(shared) for _ in range(5)]
+    sections = [document + chance.randbytes(shared) for document in documents for _ in range(4)]
+    bodies = [section + chance.randbytes(chance.randrange(90)) for section in sections for _ in range(3)] + [b"", b"x"]
+    chance.shuffle(bodies)
+    ends = np.cumsum([len(body) for body in bodies])
+    keys = sort_keys(b"".join(bodies), np.concatenate([[0], ends[:-1]]), ends).to_pylist()
+    ordered = [body for _, body in sorted(zip(keys, bodies, strict=True))]
+    for groups in (documents, sections):
+        assert len(list(groupby(body[: len(groups[0])] for body in ordered))) == len(groups) + 2
+    assert keys == [sort_keys(body, np.array([0]), np.array([len(body)]))[0].as_py() for body in bodies]

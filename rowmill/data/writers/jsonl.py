@@ -10,44 +10,66 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill._util import jsontext
-from rowmill.data.cells import to_python
-from rowmill.data.partition import Partition, as_records
+from rowmill._util.write_behind import write_behind
+from rowmill.data.cells import in_one_piece, to_python
+from rowmill.data.partition import Partition
 from rowmill.data.schema import JSON, is_list, leaves
 from rowmill.job.formats import OutputOptions
 
-_OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
+_LINE_BREAK = orjson.Fragment(b"\n")
 
 
 def write(partitions: Iterable[Partition], schema: pa.Schema, path: Path, options: OutputOptions) -> int:
-    with path.open("wb") as file:
+    with path.open("wb") as file, write_behind() as behind:
         for partition in partitions:
-            data = b"".join(_lines(partition))
+            data = _lines(partition)
             if not data.isascii():
                 # str.splitlines and some editors end a line at these, which JSON allows only within a string.
                 for character in "\u2028\u2029\x85":
                     data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-            file.write(data)
+            behind(file.write, data)
     return 0
 
 
-def _lines(partition: Partition) -> list[bytes]:
+def _lines(partition: Partition) -> bytes:
+    """Arrow puts them together, from the JSON of each cell."""
+    if not len(partition):
+        return b""
     if partition.written is None or not partition.whole:
-        return _objects(partition, partition.schema.names)
-    if not partition.added:
-        return [partition.written, b"\n"]
-    pairs = zip(partition.written.split(b"\n"), _objects(partition, partition.added), strict=True)
-    return [_merged(row, added) for row, added in pairs]
+        names, starts = partition.schema.names, [_bytes(b"{")]
+    elif partition.added:
+        names, starts = partition.added, _left_open(partition.written)
+    else:
+        return partition.written + b"\n"
+    if not names:
+        return b"{}\n" * len(partition)
+    pieces = starts
+    for number, name in enumerate(names):
+        pieces += [_bytes(b"%b%b:" % (b"," if number else b"", orjson.dumps(name))), _json_of(partition, name)]
+    lines = pc.binary_join_element_wise(*pieces, _bytes(b"}\n"), _bytes(b""))
+    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()].to_pybytes()
 
 
-def _merged(row: bytes, added: bytes) -> bytes:
-    """One JSON object with the members of both."""
-    return added if row == b"{}" else b"%b,%b" % (row[:-1], added[1:])
+def _left_open(written: bytes) -> list[pa.Array]:
+    """Each row without its closing brace, and the comma that must follow it unless it has no member."""
+    rows = pa.array(written.split(b"\n"), pa.large_binary())
+    return [pc.binary_slice(rows, 0, -1), pc.if_else(pc.equal(rows, _bytes(b"{}")), _bytes(b""), _bytes(b","))]
 
 
-def _objects(partition: Partition, names: Iterable[str]) -> list[bytes]:
-    cells = partition.cells
-    columns = {name: _values(cells[name]) if name in cells else _exact(partition.values(name)) for name in names}
-    return [orjson.dumps(record, option=_OPTIONS) for record in as_records(columns, len(partition))]
+def _json_of(partition: Partition, name: str) -> pa.Array:
+    cells = partition.cells.get(name)
+    if cells is not None and cells.null_count == len(cells):
+        return pa.repeat(_bytes(b"null"), len(cells))
+    if cells is not None and pa.types.is_integer(cells.type):
+        return in_one_piece(cells).cast(pa.large_string()).cast(pa.large_binary()).fill_null(b"null")
+    # One call for the column, since each result of orjson's holds kilobytes however short it is.
+    spaced = [_LINE_BREAK] * (2 * len(partition) - 1)
+    spaced[::2] = _exact(partition.values(name)) if cells is None else _values(cells)
+    return pa.array(orjson.dumps(spaced, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",\n,"), pa.large_binary())
+
+
+def _bytes(value: bytes) -> pa.Scalar:
+    return pa.scalar(value, pa.large_binary())
 
 
 def _values(cells: pa.ChunkedArray) -> list[Any]:
