@@ -20,8 +20,11 @@ test: .venv/.dev
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadgroup $(ARGS)
 
 # Installs nothing, since .venv's torch may be for the CPU: PYTHON must have Rowmill, pytest and a torch for CUDA.
+test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu:
-	ROWMILL_TEST_DEVICE=cuda HF_HUB_OFFLINE=1 $(PYTHON) -P -m pytest tests/gpu $(ARGS)
+	ROWMILL_TEST_DEVICE=cuda $(PYTHON) -P -m pytest tests/gpu $(ARGS)
+	$(PYTHON) benchmarks/gpu.py
+	PYTHONPATH="tests$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -P -m gpu.real_vllm
 
 services: .venv/.dev
 	scripts/install-service vllm mlserver seaweedfs ogx postgresql oldest-prefect chromium espeak-ng

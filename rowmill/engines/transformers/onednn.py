@@ -20,7 +20,7 @@ def fastest_linear_layers(network: Any) -> AbstractContextManager[object]:
     return OneDnnLinear() if suits and torch.backends.mkldnn.enabled else nullcontext()
 
 
-class OneDnnLinear(TorchFunctionMode):
+class OneDnnLinear(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
