@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,6 @@ import rowmill
 from rowmill.errors import EngineDown
 from rowmill.pipeline import events
 from support.buckets import s3_bucket
-from support.processes import wait_for
 from support.ray_cluster import driver_only, ray_cluster
 
 pytestmark = pytest.mark.services
@@ -71,26 +71,21 @@ def test_a_node_is_killed_in_each_stage_and_every_row_is_published_once(
 ):
     from rowmill.cluster.ray_workers import RayWorkers  # Ray may be imported only once the cluster has started.
 
-    stage, killed, real_map = [""], {}, RayWorkers.map
+    stage, killed, real_map = [""], set(), RayWorkers.map
 
-    def replace_node(during, name):
-        cluster.kill(name)
-        killed[during] = name
-        cluster.add_node(name)
+    notes, ended = tmp_path / "notes", threading.Event()
+    notes.mkdir()
 
-    def kill_the_holder(during, note):
-        wait_for(lambda: note.exists() and note.read_text(), seconds=400, what=f"a task of {during}")
-        replace_node(during, note.read_text())
+    def replace_each_node_that_holds():
+        while not ended.wait(0.02):
+            for note in notes.iterdir():
+                if note.name not in killed and (name := note.read_text()):
+                    killed.add(note.name)
+                    cluster.kill(name)
+                    cluster.add_node(name)
 
     def map_with_a_death(self, function, items):
-        if stage[0] in killed or not items:
-            return real_map(self, function, items)
-        note = tmp_path / stage[0]
-        with ThreadPoolExecutor(1) as thread:
-            killing = thread.submit(kill_the_holder, stage[0], note)
-            results = real_map(self, partial(hold_after, function, str(note)), items)
-            killing.result()
-        return results
+        return real_map(self, partial(hold_after, function, str(notes / stage[0])), items)
 
     def listen(event):
         if isinstance(event, events.StageStarted):
@@ -98,7 +93,7 @@ def test_a_node_is_killed_in_each_stage_and_every_row_is_published_once(
 
     def shout(frame):
         """It holds the first batch that it gets, until its node is killed."""
-        return hold_after(lambda texts: [f"{text.upper()}!" for text in texts], str(tmp_path / "infer"), frame["said"])
+        return hold_after(lambda texts: [f"{text.upper()}!" for text in texts], str(notes / "infer"), frame["said"])
 
     steps = [
         {"name": "said", "prompt": "{{ text }}"},
@@ -110,12 +105,15 @@ def test_a_node_is_killed_in_each_stage_and_every_row_is_published_once(
     with driver_only(tmp_path) as scratch, events.listening(listen), ThreadPoolExecutor(1) as thread:
         monkeypatch.setattr("tempfile.tempdir", str(scratch))
         fields = job(300, steps=steps, checks={"input": [UNIQUE], "output": [UNIQUE]})
-        in_inference = thread.submit(kill_the_holder, "infer", tmp_path / "infer")
-        manifest = flow(rowmill.Job(**fields))
-        in_inference.result()
+        killing = thread.submit(replace_each_node_that_holds)
+        try:
+            manifest = flow(rowmill.Job(**fields))
+        finally:
+            ended.set()
+        killing.result()
 
     stages = {"ingest", "check_input", "plan", "infer", "merge", "transform", "assemble", "check_output", "publish"}
-    assert set(killed) == stages and manifest["cluster"]["lost"] >= 1
+    assert killed == stages and manifest["cluster"]["lost"] >= 1
     rows = [(row["id"], row["words"], row["loud"]) for row in published(bucket, fields)]
     assert rows == [(n, 3, f"ECHO REVIEW {n % 150}!") for n in range(300) if n % 10]
     assert sorted(server.prompts) == sorted(f"review {n}" for n in range(150))
