@@ -228,7 +228,19 @@ def test_a_bucket_is_enough_and_a_killed_node_costs_only_what_it_had_not_stored(
     assert capfd.readouterr().out == ""
 
 
-def test_a_replica_that_keeps_dying_stops_the_run(run, engines, monkeypatch):
+def test_chunks_that_a_replica_took_just_before_it_died_are_not_lost(run, engines, monkeypatch):
+    # As if it had died before it could report them.
+    monkeypatch.setattr("rowmill.executors.ray.chunk_queue.ChunkQueue.put_back", lambda *_, **__: 0)
+    rows = numbered(3, lambda _: True)
+    running = engines.start(rows)
+    engines.wait_for(running, lambda: engines.asked)
+    kill_replica_of(min(engines.asked))
+    engines.go()
+    assert running.result()["cluster"]["lost"] == 1
+    assert run.answers == echoes(rows)
+
+
+def test_a_replica_that_keeps_dying_stops_the_run(run, engines, monkeypatch, capfd):
     monkeypatch.setattr("rowmill.executors.ray.pool.MOST_DEATHS", 2)
     running = engines.start(numbered(1, lambda _: True))
     for life in (1, 2):
@@ -236,6 +248,7 @@ def test_a_replica_that_keeps_dying_stops_the_run(run, engines, monkeypatch):
         kill_replica_of(max(engines.asked, key=lambda pid: engines.asked[pid][0]["at"]))
     with pytest.raises(EngineDown, match="2 times in a row with nothing stored"):
         running.result()
+    assert capfd.readouterr().out == ""
 
 
 def test_a_node_that_joins_gets_work_unless_it_lacks_the_model(run, engines, cluster, changing_nodes, caplog):

@@ -37,10 +37,10 @@ def share_chunks(plan: Plan, folder: Location) -> Plan:
     """Copies into `folder` each chunk that has something to ask. Call it where the plan was made."""
     with ThreadPoolExecutor(_UPLOADS_AT_ONCE, "share") as threads:
         copies = [
-            chunk and threads.submit(copy_context().run, share_chunk, chunk, folder)
+            threads.submit(copy_context().run, share_chunk, chunk, folder) if chunk else None
             for chunk in (plan.canary, plan.answered, *plan.chunks)
         ]
-        canary, answered, *chunks = (copy and copy.result() for copy in copies)
+        canary, answered, *chunks = (copy.result() if copy else None for copy in copies)
     return replace(plan, canary=canary, answered=answered, chunks=tuple(filter(None, chunks)))
 
 

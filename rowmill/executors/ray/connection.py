@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ import ray
 from rowmill._util.process import environment_defaults
 from rowmill._util.telemetry import USAGE_REPORTING_OFF
 from rowmill.errors import BadJob, EngineDown
-from rowmill.executors.ray.notices import notices_to_log
+from rowmill.executors.ray.notices import RAY_THREADS, notices_to_log
 from rowmill.executors.ray.sizing import Resources
 
 _CONNECT_SECONDS = 10
@@ -55,8 +56,7 @@ def connected(address: str) -> Iterator[None]:
             if ours:
                 _users.remove(address)
                 if not _users:
-                    with _while_connected, _keeping_sigterm():
-                        ray.shutdown()
+                    _disconnect()
 
 
 def live_nodes() -> list[Node]:
@@ -79,6 +79,12 @@ def _connect(address: str) -> None:
             f"cluster.address: cannot join a Ray cluster at {named}: {cause}.\nRun Rowmill on a node of a running "
             "cluster, or leave cluster.address empty to go on without one: stored answers are kept."
         ) from error
+
+
+def _disconnect() -> None:
+    # Ray prints the notices that it has held back as repeats, so this too is done on a thread that counts as Ray's.
+    with _while_connected, _keeping_sigterm(), ThreadPoolExecutor(1, f"{RAY_THREADS}shutdown") as thread:
+        thread.submit(ray.shutdown).result()
 
 
 @contextmanager

@@ -11,6 +11,9 @@ from rowmill._util.secrets import redact
 
 log = logging.getLogger(__name__)
 
+RAY_THREADS = "ray_"
+"""What their names start with."""
+
 
 @contextmanager
 def notices_to_log() -> Iterator[None]:
@@ -29,7 +32,7 @@ class _WithoutRay:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        if not threading.current_thread().name.startswith("ray_") or _logging.is_on:
+        if not threading.current_thread().name.startswith(RAY_THREADS) or _logging.is_on:
             return self._stream.write(text)
         if text.strip():
             _logging.is_on = True

@@ -78,7 +78,7 @@ class Replica:
             self._changed.clear()
             yield self._report()
         if not task.cancelled():
-            yield self._report((error := task.exception()) and portable(error))
+            yield self._report(portable(error) if (error := task.exception()) else None)
 
     async def stop(self) -> Report:
         """Ends any step, stores what has arrived and stops the engine."""
