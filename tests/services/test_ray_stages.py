@@ -2,10 +2,11 @@
 
 import json
 import os
-import threading
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 
 import pyarrow.parquet as pq
@@ -15,6 +16,7 @@ import rowmill
 from rowmill.errors import EngineDown
 from rowmill.pipeline import events
 from support.buckets import s3_bucket
+from support.processes import wait_for
 from support.ray_cluster import driver_only, ray_cluster
 
 pytestmark = pytest.mark.services
@@ -59,10 +61,11 @@ def published(bucket, fields):
 def hold_after(function, note, item):
     """The first task to get here has done its work, and then waits for its node's death instead of returning."""
     result = function(item)
-    with suppress(FileExistsError):
+    with suppress(FileExistsError, FileNotFoundError):
         with open(note, "x") as file:
             file.write(os.environ["NODE_NAME"])
-        time.sleep(600)
+        while os.path.exists(note):
+            time.sleep(0.1)
     return result
 
 
@@ -73,16 +76,15 @@ def test_a_node_is_killed_in_each_stage_and_every_row_is_published_once(
 
     stage, killed, real_map = [""], set(), RayWorkers.map
 
-    notes, ended = tmp_path / "notes", threading.Event()
+    notes = tmp_path / "notes"
     notes.mkdir()
 
     def replace_each_node_that_holds():
-        while not ended.wait(0.02):
-            for note in notes.iterdir():
-                if note.name not in killed and (name := note.read_text()):
-                    killed.add(note.name)
-                    cluster.kill(name)
-                    cluster.add_node(name)
+        for note in notes.iterdir():
+            if note.name not in killed and (name := note.read_text()):
+                killed.add(note.name)
+                cluster.kill(name)
+                cluster.add_node(name)
 
     def map_with_a_death(self, function, items):
         return real_map(self, partial(hold_after, function, str(notes / stage[0])), items)
@@ -105,12 +107,12 @@ def test_a_node_is_killed_in_each_stage_and_every_row_is_published_once(
     with driver_only(tmp_path) as scratch, events.listening(listen), ThreadPoolExecutor(1) as thread:
         monkeypatch.setattr("tempfile.tempdir", str(scratch))
         fields = job(300, steps=steps, checks={"input": [UNIQUE], "output": [UNIQUE]})
-        killing = thread.submit(replace_each_node_that_holds)
-        try:
-            manifest = flow(rowmill.Job(**fields))
+        running = thread.submit(copy_context().run, flow, rowmill.Job(**fields))
+        try:  # Ray starts nodes only from the main thread.
+            wait_for(lambda: replace_each_node_that_holds() or running.done(), seconds=800, what="the run's end")
         finally:
-            ended.set()
-        killing.result()
+            shutil.rmtree(notes)
+    manifest = running.result()
 
     stages = {"ingest", "check_input", "plan", "infer", "merge", "transform", "assemble", "check_output", "publish"}
     assert killed == stages and manifest["cluster"]["lost"] >= 1
