@@ -10,6 +10,9 @@ import torch
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
+# oneDNN compiles and keeps a kernel for each shape. With every number of lines, those came to 750 MB.
+_LINES_STEP = 32
+
 
 def fastest_linear_layers(network: Any) -> AbstractContextManager[object]:
     """For passes through the network in this thread. The arithmetic is float32 either way.
@@ -27,8 +30,16 @@ class OneDnnLinear(TorchFunctionMode):  # type: ignore[misc]
         if func is linear and not kwargs and all(tensor is None or _is_plain(tensor) for tensor in args):
             values, weight, *bias = args
             if values.dim() > 1 and weight.dim() == 2:
-                return linear(values.to_mkldnn(), weight, *bias).to_dense()
+                return _onednn_linear(values, weight, *bias)
         return func(*args, **kwargs or {})
+
+
+def _onednn_linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    lines = values.flatten(end_dim=-2)
+    count = len(lines)
+    if spare := -count % _LINES_STEP:
+        lines = torch.cat([lines, lines.new_zeros(spare, lines.shape[1])])
+    return linear(lines.to_mkldnn(), weight, bias).to_dense()[:count].view(*values.shape[:-1], -1)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
