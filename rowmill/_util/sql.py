@@ -11,6 +11,8 @@ _MOST_THREADS = 4
 
 PLAIN_PARQUET = {"compression": "none", "use_dictionary": False, "write_statistics": False}
 """For pyarrow, when it writes a scratch file that DuckDB reads once."""
+PARQUET_TO_SORT = PLAIN_PARQUET | {"write_statistics": True}
+"""The same, for rows that it sorts or joins: it holds integers in fewer bytes when it knows their range."""
 
 
 def connect(scratch: Path) -> duckdb.DuckDBPyConnection:

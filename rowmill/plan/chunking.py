@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from rowmill.plan.chunk import COLUMNS, Chunk, write_chunk
 from rowmill.plan.keys import Seeds
+from rowmill.store.key_filter import key_bytes
 
 CANARY_SIZE = 8
 # The smallest chunk, and the most chunks. A task costs as much as a hundred quick requests, so one machine wants few.
@@ -37,7 +38,7 @@ def cut_into_chunks(
         path, digest, size, missing = folder / f"{part}-{number}.arrow", sha256(salt), 0, 0
         writer = None
         for _, piece in pieces:
-            digest.update(b"".join(piece["key"].to_pylist()))
+            digest.update(key_bytes(piece["key"]))
             wanted = piece.select(COLUMNS).filter(pc.invert(piece["cached"]))
             size, missing = size + len(piece), missing + len(wanted)
             if len(wanted):

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from rowmill._util import sql
 from rowmill._util.blobs import read_blobs
 from rowmill._util.humanize import count, printable
+from rowmill._util.write_behind import write_behind
 from rowmill.data import Table
 from rowmill.errors import InputRefused, RowError
 from rowmill.job.settings import PlanSettings
@@ -49,11 +50,13 @@ _KEYED = f"""
            coalesce(occurrence, 0) AS occurrence
     FROM requests LEFT JOIN repeats USING (row)
 """
+# DuckDB holds a UUID within the row, and a blob of the same 16 bytes behind a pointer.
 _ORDERED = """
-    SELECT row, key, body_at, body_size, route, attachments, sampled, occurrence,
+    SELECT row, id::BLOB AS key, body_at, body_size, route, attachments, sampled, occurrence,
            coalesce(round + 1, floor, 0) AS round, "at" IS NOT NULL AS cached, "at", size, cut_off, server
-    FROM keyed LEFT JOIN answers USING (key) LEFT JOIN floors USING (key)
-    ORDER BY rank, prefix, key, row
+    FROM (SELECT * EXCLUDE (key), key::UUID AS id FROM keyed LEFT JOIN floors USING (key))
+    LEFT JOIN answers ON id = answers.key::UUID
+    ORDER BY rank, prefix, id, row
 """
 
 
@@ -246,7 +249,10 @@ class _DistinctRequests:
 
     def ordered(self, database: duckdb.DuckDBPyConnection) -> Iterator[pa.RecordBatch]:
         last_key = pa.array([b""])
-        with pq.ParquetWriter(self._folder / "keys.parquet", _KEYS, use_dictionary=False) as keys:
+        with (
+            pq.ParquetWriter(self._folder / "keys.parquet", _KEYS, use_dictionary=False) as keys,
+            write_behind() as behind,
+        ):
             for batch in database.sql(_ORDERED).to_arrow_reader(_BATCH_ROWS):
                 first = pc.not_equal(batch["key"], pa.concat_arrays([last_key, batch["key"][:-1]]))
                 last_key = batch["key"][-1:]
@@ -257,7 +263,7 @@ class _DistinctRequests:
                     distinct = self._without_invalid_answers(distinct)
                 asked_in = pc.if_else(distinct["cached"], None, distinct["round"])
                 asked_in = pc.replace_with_mask(pa.nulls(len(batch), asked_in.type), first, asked_in)
-                keys.write_batch(pa.record_batch([batch["row"], batch["key"], asked_in], schema=_KEYS))
+                behind(keys.write_batch, pa.record_batch([batch["row"], batch["key"], asked_in], schema=_KEYS))
                 servers = pc.value_counts(distinct["server"].filter(distinct["cached"])).to_pylist()
                 self.stored_by_server.update({server["values"]: server["counts"] for server in servers})
                 yield distinct

@@ -68,7 +68,7 @@ def render_table(table: Table, mode: Mode, key_prefix: bytes, folder: Path) -> R
     rendered = Rendered(folder)
     with (
         (folder / "bodies").open("wb", buffering=1 << 20) as bodies,
-        pq.ParquetWriter(folder / "requests.parquet", _REQUESTS, **sql.PLAIN_PARQUET) as requests_file,
+        pq.ParquetWriter(folder / "requests.parquet", _REQUESTS, **sql.PARQUET_TO_SORT) as requests_file,
         pq.ParquetWriter(folder / "unasked.parquet", _UNASKED) as unasked_file,
         write_behind() as behind,
     ):
@@ -137,10 +137,8 @@ class _Renderer:
     def _write(self, bodies: list[bytes], shared_bytes: int | NDArray[np.int64], columns: dict[str, Any]) -> None:
         """`columns` are those of `requests.parquet` that do not follow from the bodies."""
         data, sizes = b"".join(bodies), np.fromiter(map(len, bodies), np.int64, len(bodies))
-        ends = np.cumsum(sizes)
-        starts = ends - sizes
-        prefixes = sort_keys(data, np.minimum(starts + shared_bytes, ends), ends)
-        of_bodies = {"prefix": prefixes, "body_at": self.body_bytes + starts, "body_size": sizes}
+        offsets = self.body_bytes + np.cumsum(sizes) - sizes
+        of_bodies = {"prefix": sort_keys(data, sizes, shared_bytes), "body_at": offsets, "body_size": sizes}
         requests = pa.table(columns | of_bodies, schema=_REQUESTS)
         self.behind(self._write_files, data, requests)
         self.body_bytes += len(data)

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-_HEAD = 24
+# A body with no shared bytes left out starts with its format's own text, so more of it is kept.
+_HEAD, _HEAD_OF_WHOLE_BODY = 24, 320
 # About half of a KV cache block.
 _BLOCK = 32
 # Past the near blocks, one digest stands for many.
@@ -13,9 +14,11 @@ _NEAR_BLOCKS, _BLOCKS_PER_FAR_DIGEST = 1024, 128
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 
 
-def sort_keys(data: bytes, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> pa.Array:
-    """For each of these spans, which are in order: its first bytes, then two bytes of digest for each whole block."""
-    head_ends = np.minimum(starts + _HEAD, ends)
+def sort_keys(data: bytes, sizes: NDArray[np.int64], shared_bytes: int | NDArray[np.int64]) -> pa.Array:
+    """For each body in `data`, past its shared bytes: its head as it is, and two bytes for each whole block after."""
+    ends = np.cumsum(sizes)
+    starts = np.minimum(ends - sizes + shared_bytes, ends)
+    head_ends = np.minimum(starts + np.where(shared_bytes, _HEAD, _HEAD_OF_WHOLE_BODY), ends)
     heads = _binary(data, np.column_stack([starts, head_ends]).ravel())[::2]
     blocks = (ends - head_ends) // _BLOCK
     if not blocks.any():

@@ -25,9 +25,11 @@ from rowmill.types import EMPTY, SKIPPED, UNANSWERED, Failure
 _JOINED = """
     SELECT row, round >= asked_in AS paid, "at", size, cut_off, finish_reason, prompt_tokens, completion_tokens,
            CASE WHEN "at" IS NULL THEN failure END AS failure
-    FROM read_parquet($keys)
-    LEFT JOIN answers USING (key)
-    LEFT JOIN (SELECT key, min(failure) AS failure FROM read_parquet($failures) GROUP BY key) USING (key)
+    FROM (
+        SELECT * EXCLUDE (key), key::UUID AS id FROM read_parquet($keys)
+        LEFT JOIN (SELECT key, min(failure) AS failure FROM read_parquet($failures) GROUP BY key) USING (key)
+    )
+    LEFT JOIN answers ON id = answers.key::UUID
     UNION ALL BY NAME
     SELECT row, failure FROM read_parquet($unasked)
     ORDER BY row

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rowmill._util.sql import PLAIN_PARQUET, literal_path
+from rowmill._util.sql import PARQUET_TO_SORT, literal_path
+from rowmill._util.write_behind import write_behind
 from rowmill.store.fresh_notes import FreshNote, copy_fresh_notes, load_floors
 from rowmill.store.key_filter import KeyFilter
-from rowmill.store.model_cache import SCHEMA, ModelCache
+from rowmill.store.model_cache import REPETITIVE, SCHEMA, ModelCache
 from rowmill.store.probe import Probe
 from rowmill.types import CUT_OFF_REASONS, GOOD_FINISH_REASONS, MOST_TOKENS_OF_EMPTY_ANSWER
 
@@ -95,7 +96,11 @@ class Index:
         selected, seen_file = KeyFilter.load(self._filter), self._copies / "seen.json"
         seen = set(json.loads(seen_file.read_text())) if seen_file.exists() else set()
         part = self._copies / f"{len(self._parts())}.parquet"
-        with self.payloads.open("ab") as payloads, pq.ParquetWriter(part, _SCHEMA, **PLAIN_PARQUET) as writer:
+        with (
+            self.payloads.open("ab") as payloads,
+            pq.ParquetWriter(part, _SCHEMA, **PARQUET_TO_SORT | {"use_dictionary": REPETITIVE}) as writer,
+            write_behind() as behind,
+        ):
             for source in self.cache.read_all(seen, Probe("key", lambda keys: bool(selected.may_hold(keys).any()))):
                 for group in range(source.num_row_groups):
                     table = source.read_row_group(group)
@@ -107,7 +112,8 @@ class Index:
                     sizes = pc.binary_length(values).to_numpy()
                     offsets = payloads.tell() + np.cumsum(sizes) - sizes
                     payloads.write(values.buffers()[2][: sizes.sum()])
-                    writer.write_table(pa.table([*table.select(_COLUMNS).columns, offsets, sizes], schema=_SCHEMA))
+                    described = pa.table([*table.select(_COLUMNS).columns, offsets, sizes], schema=_SCHEMA)
+                    behind(writer.write_table, described)
         seen_file.write_text(json.dumps(sorted(seen)))
 
     def load(self, database: duckdb.DuckDBPyConnection, wanted: Wanted) -> None:

@@ -12,6 +12,12 @@ _WORDS_PER_KEY = 256
 _MOST_WORDS = 1 << 23
 
 
+def key_bytes(keys: pa.Array) -> memoryview:
+    """The keys, one after another. Raises ArrowInvalid if one has another length."""
+    fixed = keys.cast(pa.binary(KEY_BYTES))
+    return memoryview(fixed.buffers()[1] or b"")[KEY_BYTES * fixed.offset :][: KEY_BYTES * len(fixed)]
+
+
 class KeyFilter:
     """A blocked Bloom filter. A key is a hash already, so its first half picks a word, and its second half the bits.
 
@@ -41,6 +47,5 @@ class KeyFilter:
         return self._words.take(places) & bits == bits
 
     def _places_and_bits(self, keys: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
-        fixed = keys.cast(pa.binary(KEY_BYTES))
-        halves = np.frombuffer(fixed.buffers()[1] or b"", "<u8", 2 * len(fixed), KEY_BYTES * fixed.offset)
+        halves = np.frombuffer(key_bytes(keys), "<u8")
         return halves[0::2].view("<i8") & (len(self._words) - 1), halves[1::2]

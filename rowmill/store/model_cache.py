@@ -32,7 +32,7 @@ SCHEMA = pa.schema(
         "checkpoint": pa.int64(),
     }
 )
-_REPETITIVE = SCHEMA.names[2:]
+REPETITIVE = SCHEMA.names[2:]
 _NAME = re.compile(r"\d{13}-[0-9a-f]{8}-([0-9a-f]{32})\.parquet")
 _PROBES_AT_ONCE = 8
 
@@ -81,7 +81,7 @@ class ModelCache:
             SCHEMA,
             compression="zstd",
             write_statistics=False,
-            use_dictionary=_REPETITIVE,
+            use_dictionary=REPETITIVE,
             write_page_checksum=True,
         ) as writer:
             for group in _row_groups(batches):

@@ -59,17 +59,17 @@ def test_plain_rows_get_the_requests_that_they_would_get_one_by_one(tmp_path, fi
     assert rendered(mode, table, tmp_path) == together
 
 
+@pytest.mark.parametrize("left_out", [0, 9])
 @pytest.mark.parametrize("shared", [60, 500, 40_000])
-def test_bodies_that_share_a_start_are_neighbours(shared):
+def test_bodies_that_share_a_start_are_neighbours(shared, left_out):
     chance = random.Random(shared)
     start = b"all have this start, which is longer than a key's head. "
     documents = [start + chance.randbytes(shared) for _ in range(5)]
     sections = [document + chance.randbytes(shared) for document in documents for _ in range(4)]
     bodies = [section + chance.randbytes(chance.randrange(90)) for section in sections for _ in range(3)] + [b"", b"x"]
     chance.shuffle(bodies)
-    ends = np.cumsum([len(body) for body in bodies])
-    keys = sort_keys(b"".join(bodies), np.concatenate([[0], ends[:-1]]), ends).to_pylist()
+    keys = sort_keys(b"".join(bodies), np.array([len(body) for body in bodies]), left_out).to_pylist()
     ordered = [body for _, body in sorted(zip(keys, bodies, strict=True))]
     for groups in (documents, sections):
         assert len(list(groupby(body[: len(groups[0])] for body in ordered))) == len(groups) + 2
-    assert keys == [sort_keys(body, np.array([0]), np.array([len(body)]))[0].as_py() for body in bodies]
+    assert keys == [sort_keys(body, np.array([len(body)]), left_out)[0].as_py() for body in bodies]

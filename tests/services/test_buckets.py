@@ -1,6 +1,7 @@
 """Input, store and output on object stores."""
 
 import json
+import random
 import uuid
 
 import pyarrow as pa
@@ -9,7 +10,11 @@ from deltalake import DeltaTable, write_deltalake
 
 import rowmill
 from rowmill import RowmillError
+from rowmill._util.files import Location
 from rowmill.data.connectors.delta_options import delta_options
+from rowmill.store import Answer, ModelCache
+from rowmill.store.probe import Probe
+from rowmill.types import Request
 from support.buckets import READER, SECRET, gcs_bucket, s3_bucket
 from support.commands import invoke
 from support.publishers import Place, overlap
@@ -38,6 +43,16 @@ def gcs():
 
 def put_rows(bucket, url, rows):
     bucket.fs.pipe_file(url, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+@pytest.mark.parametrize("kind", ["s3", "gcs"])
+def test_a_large_answer_file_on_a_bucket_is_read_only_if_it_has_a_wanted_key(request, kind):
+    bucket = request.getfixturevalue(kind)
+    cache = ModelCache(Location.of(f"{bucket.url}/{uuid.uuid4().hex}", bucket.storage_options))
+    for key in (b"a" * 16, b"b" * 16):
+        cache.add([(Request(key, b""), Answer(random.Random(key).randbytes(2 << 20)))], 0)
+    files = cache.read_all(set(), Probe("key", lambda keys: b"b" * 16 in keys.to_pylist()))
+    assert [file.read()["key"].to_pylist() for file in files] == [[b"b" * 16]]
 
 
 @pytest.mark.parametrize("kind", ["s3", "gcs"])
