@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -22,12 +21,12 @@ class Expression:
     def __init__(self, text: str, field: str, input_name: str, scratch: Path) -> None:
         self.text, self.field = text, field
         self._input_name, self._scratch = input_name, scratch
-        self.database = sql.connect_without_files(scratch)
-        self.names = columns_in(text, field, self.database)
+        with self.connect() as database:
+            self.names = columns_in(text, field, database)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A connection cannot be pickled."""
-        return Expression, (self.text, self.field, self._input_name, self._scratch)
+    def connect(self) -> duckdb.DuckDBPyConnection:
+        """It keeps none: a step may be pickled, and one that a daemon thread frees at exit would abort the process."""
+        return sql.connect_without_files(self._scratch)
 
     def __str__(self) -> str:
         return " ".join(self.text.split())

@@ -24,7 +24,7 @@ class RowExpression:
 
     def __init__(self, expression: Expression, schema: pa.Schema) -> None:
         self._expression = expression
-        self._database = database = expression.database
+        self._database = database = expression.connect()
         self._sources = expression.columns(schema)
         self.columns = list(dict.fromkeys(self._sources.values()))
         self._explained = 0

@@ -120,7 +120,7 @@ def test_a_node_is_killed_in_each_stage_and_every_row_is_published_once(
     assert rows == [(n, 3, f"ECHO REVIEW {n % 150}!") for n in range(300) if n % 10]
     assert sorted(server.prompts) == sorted(f"review {n}" for n in range(150))
     assert manifest["status"] == "published" and all(check["passed"] for check in manifest["checks"]["output"])
-    assert not bucket.fs.find(fields["output"].replace("out.parquet", ".rowmill/cluster"))
+    assert not [name for name in bucket.fs.find(fields["output"].removesuffix("out.parquet")) if "/cluster/" in name]
 
 
 def test_the_drivers_disk_does_not_grow_with_the_rows(job, bucket, flow, tmp_path):
