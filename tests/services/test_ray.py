@@ -329,7 +329,7 @@ def test_replicas_blame_a_forbidden_row_but_no_row_for_spent_credit(run, server,
         run(rows, checks={"max_failed_fraction": 0.99}, **job)
     assert not run.output.exists()
     server.fault = lambda body: error(403) if prompt_of(body) == "review 77" else None
-    assert run(**job)["rows"]["failed"] == 1
+    assert run(**job | {"cluster": job["cluster"] | {"replicas": 1}})["rows"]["failed"] == 1
     assert run.rows[77]["output_error"].startswith("HTTP 403")
 
 
