@@ -1,5 +1,6 @@
 """Bodies that the user wrote, posted as they are. OpenAI Batch files are such bodies, each with a path."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from rowmill.store import Answer
 from rowmill.types import INVALID_INPUT, Model
 
 _BATCH_COLUMNS = ["method", "url", "body"]
-_PROMPTS = {routes.CHAT: b'"messages":', routes.COMPLETIONS: b'"prompt":'}
+_PROMPTS = {routes.CHAT: re.compile(rb'"messages":.*?"content":'), routes.COMPLETIONS: re.compile(b'"prompt":')}
 _NO_LIMIT = 64
 
 
@@ -71,13 +72,14 @@ class Raw(Mode):
         if body.get("stream"):
             raise RowError(INVALID_INPUT, "a streamed reply cannot be stored; put stream in ignore_fields")
         inferred = routes.route_for(body)
+        before_prompt = _PROMPTS[inferred].search(text) if inferred in _PROMPTS else None
         return RenderedRequest(
             text,
             route=_named_route(row) if self._is_batch else self._plain_route(inferred),
             sampled=body.get("temperature") != 0,
             rank=_rank(body),
             scope="" if body.get("model") else self._unnamed_scope,
-            shared_bytes=max(0, text.find(_PROMPTS[inferred])) if inferred in _PROMPTS else 0,
+            shared_bytes=before_prompt.end() if before_prompt else 0,
         )
 
     def read(self, payload: bytes) -> tuple[Any, ...]:
