@@ -36,8 +36,6 @@ from support.server import error, prompt_of
 
 pytestmark = pytest.mark.services
 
-PLACES = {"input": "in.jsonl", "output": "out.jsonl", "store": "store"}
-
 
 @pytest.fixture(scope="module")
 def cluster(prefect_api):
@@ -206,9 +204,9 @@ def test_a_bucket_is_enough_and_a_killed_node_costs_only_what_it_had_not_stored(
 ):
     rows = numbered(120, lambda number: number % 10 == 5)
     with s3_bucket(tmp_path_factory.mktemp("s3")) as bucket:
-        bucket.fs.pipe_file(f"{bucket.url}/in.jsonl", write_rows(run.input, rows).read_bytes())
-        places = {name: f"{bucket.url}/{path}" for name, path in PLACES.items()}
-        running = engines.start(None, cluster={"gpus_per_replica": 2}, storage_options=bucket.storage_options, **places)
+        # With a local input the driver plans and shares the chunks. test_ray_stages.py has them planned on a node.
+        places = {"output": f"{bucket.url}/out.jsonl", "store": f"{bucket.url}/store"}
+        running = engines.start(rows, cluster={"gpus_per_replica": 2}, storage_options=bucket.storage_options, **places)
         engines.wait_for(running, lambda: sum("hold" in prompt for prompt in engines.prompts) == 8)
         answered = {prompt for prompt in engines.prompts if "pass" in prompt}
         wait_for(lambda: stored(places["store"], bucket.storage_options) >= answered)
