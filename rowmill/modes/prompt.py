@@ -16,7 +16,7 @@ from rowmill.data.nan import may_hold_nan, nan_as_null
 from rowmill.engines.tokens import text_of
 from rowmill.errors import BadJob, InputRefused, RowError, did_you_mean
 from rowmill.job.settings import ModeSettings, PromptFunction
-from rowmill.modes.nested_keys import KeyUse, holds_key, holds_path, why_no_type_has, why_type_lacks
+from rowmill.modes.nested_keys import KeyLog, KeyUse, holds_key, holds_path, why_no_type_has, why_type_lacks
 from rowmill.modes.placeholders import corrections, instead, plain_texts, remedy_for_no_column
 from rowmill.modes.prompt_limit import MOST_CHARACTERS, check_length
 from rowmill.modes.template import Template
@@ -73,6 +73,9 @@ class Prompter(ABC):
     def render_blank(self) -> str | list[Any]:
         """What is left of the prompt when its columns are empty."""
         return ""
+
+    def key_logs(self) -> list[KeyLog]:
+        return []
 
     def review(self, table: Table) -> list[str]:
         """See `Mode.review`."""
@@ -200,6 +203,9 @@ class _FromTemplate(Prompter):
     def render_blank(self) -> str:
         return self._template.render([None] * len(self.columns))
 
+    def key_logs(self) -> list[KeyLog]:
+        return [self._template.keys]
+
     def review(self, table: Table) -> list[str]:
         keys, warnings = self._template.keys, self._warn_of_other_placeholders()
         for spelling in keys.never_found():
@@ -261,6 +267,9 @@ class _FromMessages(Prompter):
 
     def render_blank(self) -> list[dict[str, str]]:
         return _without_blank_instructions(self._messages([turn.values({}) for turn in self._turns]))
+
+    def key_logs(self) -> list[KeyLog]:
+        return [log for turn in self._turns for log in turn.key_logs()]
 
     def review(self, table: Table) -> list[str]:
         return [warning for turn in self._turns for warning in turn.review(table)]

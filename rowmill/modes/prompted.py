@@ -50,8 +50,8 @@ class Prompted(Mode):
                 f"{_CONTINUED}: a prompt is sent as a user's message, so there is nothing to continue. "
                 f"Set messages, or input_column to a column of them, instead of prompt, or remove {_CONTINUED}."
             )
-        self._ending_with_assistant = 0
         self._prompter = create_prompter(settings, schema)
+        self.observed.key_logs.extend(self._prompter.key_logs())
         self.columns = list(self._prompter.columns)
         self._images = None
         if settings.image_column:
@@ -114,13 +114,13 @@ class Prompted(Mode):
                 f"system is not a template, so every row is sent {' and '.join(corrected)} as plain text. To fill in "
                 f"the row's value, use messages with a system turn, and write {instead(corrected)}."
             )
-        name = self.settings.input.name
-        if self._ending_with_assistant and not self._continues:
+        name, ending_with_assistant = self.settings.input.name, self.observed.counts["ending with assistant"]
+        if ending_with_assistant and not self._continues:
             warnings.append(
-                f"{name}: in {count(self._ending_with_assistant, 'row')} the last message is the assistant's, and the "
+                f"{name}: in {count(ending_with_assistant, 'row')} the last message is the assistant's, and the "
                 f"model will start a new turn after it. To have it go on with that text, set {_CONTINUED} to true."
             )
-        if self._continues and table.rows and not self._ending_with_assistant:
+        if self._continues and table.rows and not ending_with_assistant:
             warnings.append(f"{name}: no row's last message is the assistant's, so {_CONTINUED} has no effect.")
         if remedy := self._remedy_for_messages_as_text(table):
             warnings.append(
@@ -176,7 +176,7 @@ class Prompted(Mode):
     def _request(self, body: dict[str, Any], attachments: bytes | None = None) -> RenderedRequest:
         scope = ""
         if "messages" in body and (last := body["messages"][-1])["role"] == "assistant":
-            self._ending_with_assistant += 1
+            self.observed.counts["ending with assistant"] += 1
             if self._continues:
                 if last.get("tool_calls") or not has_text(last):
                     raise RowError(INVALID_INPUT, f"{_CONTINUED} needs a last message with text and no tool calls")

@@ -30,6 +30,7 @@ class Rerank(Mode):
     def __init__(self, settings: ModeSettings, model: Model, schema: pa.Schema, scratch: Path) -> None:
         super().__init__(settings, model, schema, scratch)
         self._prompters = create_query_prompter(settings, schema), create_prompter(settings, schema)
+        self.observed.key_logs.extend(log for prompter in self._prompters for log in prompter.key_logs())
         self.columns = list(dict.fromkeys(name for prompter in self._prompters for name in prompter.columns))
         if not self.columns:
             templates = [side for side in (settings.query, settings.prompt) if isinstance(side, str)]
