@@ -172,6 +172,7 @@ def _run(job: Job, options: RunOptions, progress: bool) -> Result:
     with ExitStack() as scratch:
         with events.unheard(), _showing_progress(progress), open_run(job, options, keep_scratch=scratch) as opened:
             output, manifest = run_stages(opened)
+            output.records.keep_here()
         result = Result(manifest, output.records, original, opened.recorder.survey)
         weakref.finalize(result, _remove_scratch, scratch.pop_all(), os.getpid())
     return result
