@@ -62,7 +62,8 @@ class Prompted(Mode):
         self.health_check = encode(self._body("Say OK."))
         # Most rows are plain text, whose bodies differ only in that text.
         self._before, _, self._after = self.health_check.rpartition(b'"Say OK."')
-        self._shared_bytes = len(self._before) + len(encode(self._prompter.fixed_start)) - 1
+        self._shared_start = self._before + encode(self._prompter.fixed_start)[:-1]
+        self._shared_bytes = len(self._shared_start)
 
     @classmethod
     def wanted_columns(cls, settings: ModeSettings) -> list[str]:
@@ -182,7 +183,10 @@ class Prompted(Mode):
                     raise RowError(INVALID_INPUT, f"{_CONTINUED} needs a last message with text and no tool calls")
                 # In this row's key alone: the other rows' answers do not change, and are not paid for again.
                 scope = _CONTINUED
-        return RenderedRequest(encode(body), attachments=attachments, sampled=self._sampled, scope=scope)
+        text = encode(body)
+        # Equal requests are asked once only if they sort together, and a list of one message can equal a plain text.
+        shared = self._shared_bytes if text.startswith(self._shared_start) else 0
+        return RenderedRequest(text, attachments=attachments, sampled=self._sampled, scope=scope, shared_bytes=shared)
 
     def _remedy_for_messages_as_text(self, table: Table) -> str | None:
         """Judged by the first partition."""

@@ -73,3 +73,11 @@ def test_bodies_that_share_a_start_are_neighbours(shared, left_out):
     for groups in (documents, sections):
         assert len(list(groupby(body[: len(groups[0])] for body in ordered))) == len(groups) + 2
     assert keys == [sort_keys(body, np.array([len(body)]), left_out)[0].as_py() for body in bodies]
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_a_text_and_the_same_text_as_a_message_are_asked_once(run, system):
+    texts = ["hello", "hm", "zz", "{", "a"]
+    values = [*texts, *([{"role": "user", "content": text}] for text in texts)]
+    manifest = run([{"text": value} for value in values], prompt=None, input_column="text", system=system)
+    assert (manifest["rows"]["inferred"], manifest["rows"]["reused"]) == (5, 5)
