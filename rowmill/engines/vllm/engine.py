@@ -75,7 +75,7 @@ class VllmEngine(Engine):
         )
 
         self._server: VllmServer | None = None
-        self._groupers: dict[VllmServer, Grouper] = {}
+        self._grouper: Grouper | None = None
         self._restarts = 0
         self._answered_since_bad_row = False
         self._in_flight = 0
@@ -120,7 +120,8 @@ class VllmEngine(Engine):
     async def _let_go(self) -> None:
         if server := self._server:
             try:
-                await asyncio.gather(*(grouper.close() for grouper in self._groupers.values()))
+                if self._grouper:
+                    await self._grouper.close()
                 await server.disconnect()
             finally:
                 self._lease.give_back(server)
@@ -149,8 +150,8 @@ class VllmEngine(Engine):
             await self._restart(server)
 
     async def _ask(self, server: VllmServer, request: Request, *, alone: bool) -> Reply:
-        if not alone and (grouper := self._groupers.get(server)):
-            return await grouper.ask(request)
+        if self._grouper and not alone:
+            return await self._grouper.ask(request)
         if request.attachments:
             request = await load_images(request, self.settings.images)
         reply = await self._codec.ask(request, partial(self._send, server))
@@ -233,7 +234,7 @@ class VllmEngine(Engine):
         if self._counter and isinstance(self._codec, GroupCodec):
             cut_at = server.context if self.settings.requests.truncate else None
             send = partial(self._send, server)
-            self._groupers = {server: Grouper(self._codec, send, self._counter, cut_at, self.concurrency)}
+            self._grouper = Grouper(self._codec, send, self._counter, cut_at, self.concurrency)
 
     def _counter_for_groups(self) -> TokenCounter | None:
         """None where each row must have a request of its own."""
