@@ -22,7 +22,7 @@ def state():
         "warnings": list(warnings.filters),
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "files": resource.getrlimit(resource.RLIMIT_NOFILE),
-        "gc": gc.get_threshold(),
+        "gc": (gc.get_threshold(), gc.isenabled(), gc.get_freeze_count()),
         "folder": os.getcwd(),
     }
 """
@@ -53,6 +53,25 @@ print([name for name, value in state().items() if value != before[name]])
 """
     said = python(STATE + code, tmp_path, server.url.replace("//", "//me:hunter2-password@"))
     assert said == ["hunter2-password", "[{'said': 'echo long'}] hunter2-password", "[]"]
+
+
+def test_a_long_import_leaves_the_collector_as_the_caller_had_it(tmp_path):
+    code = """
+import contextlib, gc
+from rowmill._util.process import long_import
+with contextlib.suppress(ImportError), long_import():
+    with long_import():
+        import colorsys
+    print(gc.isenabled())
+    raise ImportError
+print(gc.isenabled(), gc.get_freeze_count())
+gc.disable()
+gc.freeze()
+with long_import():
+    import wave
+print(gc.isenabled(), gc.get_freeze_count() > 0)
+"""
+    assert python(code, tmp_path) == ["False", "True 0", "False True"]
 
 
 def test_importing_the_flows_turns_prefects_reporting_off_and_sets_no_variable(tmp_path):

@@ -408,3 +408,16 @@ def test_the_context_is_fitted_to_the_cache_only_where_that_cannot_change_an_ans
     managed(engine_options={"extra_body": {"truncate_prompt_tokens": -1}})
     managed(mode="embed", truncate=True)
     assert vllm.flags("--max-model-len") == ["-1", "100", None, None]
+
+
+def test_a_fitted_context_is_told_and_an_answer_that_it_cuts_off_is_not_stored(managed, run, monkeypatch, caplog):
+    rows = [{"text": "short"}, {"text": " ".join(["word"] * 19)}]
+    monkeypatch.setenv("FAKE_VLLM_FITS", "20")
+    managed(rows, checks={"max_failed_fraction": 1})
+    assert "rows may take at most 20 tokens" in caplog.text
+    assert [(row["output_error"] or "")[:8] for row in run.rows] == ["", "too long"]
+    monkeypatch.delenv("FAKE_VLLM_FITS")
+    rowmill.release()
+    caplog.clear()
+    assert managed(rows)["rows"]["inferred"] == 1
+    assert "rows may take" not in caplog.text

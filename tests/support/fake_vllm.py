@@ -6,6 +6,7 @@ token by token for 3 s. Like the real one it counts tokens, and lowers max_token
 FAKE_VLLM_DELAY slows each answer. With FAKE_VLLM_BACKLOG, its socket has that backlog and it accepts nothing for a
 second after its first request. FAKE_VLLM_REFUSES lists the backends that take no schema. FAKE_VLLM_DOWNLOADS names a
 file that it fills for 3 s before it listens. With FAKE_VLLM_SMALL, it starts only with its own batch size.
+FAKE_VLLM_FITS is the context that its KV cache holds, for a --max-model-len of -1.
 
 An embedding is the text's characters and words, and a word is a token. It refuses a request with a text that is BAD.
 """
@@ -111,6 +112,9 @@ def serve(journal):
     frozen, stalled = asyncio.Event(), asyncio.Event()
     backlog = os.environ.get("FAKE_VLLM_BACKLOG")
     context = int(flag(sys.argv, "--max-model-len") or -1)
+    if flag(sys.argv, "--max-model-len") == "-1" and (fits := os.environ.get("FAKE_VLLM_FITS")):
+        context = int(fits)
+        print(f"INFO Auto-fit max_model_len: reduced from 8192 to {fits} to fit in available KV cache memory")
     context = 8192 if context == -1 else context
     backend = json.loads(flag(sys.argv, "--structured-outputs-config") or "{}").get("backend", "auto")
     tokens = 0
