@@ -21,12 +21,16 @@ class Expression:
     def __init__(self, text: str, field: str, input_name: str, scratch: Path) -> None:
         self.text, self.field = text, field
         self._input_name, self._scratch = input_name, scratch
-        with self.connect() as database:
+        with sql.connect_without_files(scratch) as database:
             self.names = columns_in(text, field, database)
+            self._time_zone = _time_zone(database)
 
-    def connect(self) -> duckdb.DuckDBPyConnection:
+    def connect(self, readable: Path | None = None) -> duckdb.DuckDBPyConnection:
         """It keeps none: a step may be pickled, and one that a daemon thread frees at exit would abort the process."""
-        return sql.connect_without_files(self._scratch)
+        database = sql.connect_without_files(self._scratch, but=readable)
+        if _time_zone(database) != self._time_zone:  # A cluster's node must put a time on the same day as its driver.
+            database.execute("SET TimeZone = ?", [self._time_zone])
+        return database
 
     def __str__(self) -> str:
         return " ".join(self.text.split())
@@ -117,3 +121,7 @@ def _as_text(value: object) -> bytes | None:
 
 def _is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view(), JSON)
+
+
+def _time_zone(database: duckdb.DuckDBPyConnection) -> str:
+    return str(database.execute("SELECT current_setting('TimeZone')").fetchall()[0][0])

@@ -45,7 +45,7 @@ class Metrics:
             for partition in table.partitions(list(sources.values())):
                 writer.write_table(with_small_dictionaries(metric.arguments(partition.arrow(), sources)))
         try:
-            with sql.connect_without_files(self._scratch, but=file) as database:
+            with metric.connect(readable=file) as database:
                 return _aggregate(metric, database.read_parquet(sql.literal_path(file)), arguments, schema)
         finally:
             file.unlink()
