@@ -11,7 +11,7 @@ import duckdb
 import ray
 
 from rowmill._util.files import Location
-from rowmill._util.humanize import duration
+from rowmill.cluster.waiting import Waiting
 from rowmill.cluster.workers import Workers, run_task
 from rowmill.errors import BadJob, EngineDown, StorageError
 from rowmill.executors.ray import pickling
@@ -62,33 +62,17 @@ class RayWorkers(Workers):
         task = ray.remote(_task).options(name="rowmill stage", num_cpus=1, max_retries=MOST_DEATHS - 1)
         shared = ray.put(pickled) if items else None
         calls = [task.remote(self._setting, shared, item) for item in pickled_items]
+        began, waiting, results = time.monotonic(), Waiting(len(calls), self._patience), []
         try:
-            return [self._result(self._wait(call), function, item) for call, item in zip(calls, items, strict=True)]
+            for call, item in zip(calls, items, strict=True):
+                while not ray.wait([call], timeout=_LOOK_SECONDS)[0]:
+                    waiting.note(time.monotonic() - began, len(calls) - len(_unfinished(calls)), _cpus())
+                results.append(self._result(_outcome(call), function, item))
+            return results
         except BaseException:
-            for call in calls:
+            for call in _unfinished(calls):  # Cancelling one that has just finished can make Ray abort this process.
                 ray.cancel(call, force=True)
             raise
-
-    def _wait(self, call: Any) -> _Outcome:
-        without_cpus = 0.0
-        while not ray.wait([call], timeout=_LOOK_SECONDS)[0]:
-            without_cpus = 0 if _cpus() else without_cpus or time.monotonic()
-            if without_cpus and time.monotonic() - without_cpus > self._patience:
-                raise EngineDown(
-                    f"For cluster.placement_timeout ({duration(self._patience)}), the Ray cluster had no node with a "
-                    "CPU. Add one, then run again: stored answers are kept."
-                )
-        try:
-            return _Outcome(*ray.get(call))
-        except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:  # Not even Rowmill loads.
-            cause = str(portable(error)).strip().splitlines()[-1]
-            return _Outcome(BadJob(f"{cause}. Install the same Python, Ray and Rowmill on every node."), [], "")
-        except ray.exceptions.RayError as error:
-            log.debug("%s", portable(error))
-            raise EngineDown(
-                f"A task's process or node died {MOST_DEATHS} times ({type(error).__name__}). Look at the nodes' "
-                "memory and at Ray's logs there, then run again: stored answers are kept."
-            ) from None
 
     def _result(self, outcome: _Outcome, function: Callable[[T], R], item: T) -> R:
         if isinstance(outcome.result, BadJob | StorageError):
@@ -102,6 +86,24 @@ class RayWorkers(Workers):
         if isinstance(outcome.result, Exception):
             raise outcome.result
         return self.loads(outcome.result)
+
+
+def _unfinished(calls: list[Any]) -> list[Any]:
+    return ray.wait(calls, num_returns=len(calls), timeout=0)[1] if calls else []
+
+
+def _outcome(call: Any) -> _Outcome:
+    try:
+        return _Outcome(*ray.get(call))
+    except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:  # Not even Rowmill loads.
+        cause = str(portable(error)).strip().splitlines()[-1]
+        return _Outcome(BadJob(f"{cause}. Install the same Python, Ray and Rowmill on every node."), [], "")
+    except ray.exceptions.RayError as error:
+        log.debug("%s", portable(error))
+        raise EngineDown(
+            f"A task's process or node died {MOST_DEATHS} times ({type(error).__name__}). Look at the nodes' "
+            "memory and at Ray's logs there, then run again: stored answers are kept."
+        ) from None
 
 
 def _cpus() -> float:

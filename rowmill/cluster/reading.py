@@ -1,5 +1,6 @@
 """Reads the input on the cluster: a task for each run of its files, and then one for each that is too large a shard."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,8 @@ from rowmill.data.table_writer import TableWriter
 from rowmill.errors import InputRefused
 from rowmill.job.settings import InputSettings
 
+log = logging.getLogger(__name__)
+
 LEAST_SHARD_ROWS = 50_000
 """A task on fewer would spend its time on starting."""
 
@@ -43,7 +46,7 @@ def ingest(workers: Workers, settings: InputSettings, columns: Sequence[str]) ->
     most_shards = workers.most_shards()
     table, to_declare = _read_in_parts(workers, settings, [*columns, *settings.schema], most_shards), pa.schema([])
     if table is None:
-        table = workers.call(partial(_read_whole, workers, settings, columns))
+        table = _read_in_one_task(workers, settings, columns)
     elif settings.schema:
         to_declare = workers.call(partial(declared_schema, table, settings))
     rows = max(LEAST_SHARD_ROWS, ceil(table.rows / most_shards))
@@ -51,6 +54,19 @@ def ingest(workers: Workers, settings: InputSettings, columns: Sequence[str]) ->
     pieces = workers.map(partial(_declare_and_cut, workers.files, settings, to_declare, rows), unfinished)
     finished = {shard.table.folder: own for shard, own in zip(unfinished, pieces, strict=True)}
     return table.with_shards([piece for shard in table.shards for piece in finished.get(shard.table.folder, [shard])])
+
+
+def _read_in_one_task(workers: Workers, settings: InputSettings, columns: Sequence[str]) -> ShardedTable:
+    read = partial(_read_whole, workers, settings, columns)
+    try:
+        return workers.call(read)
+    except InputRefused as refusal:
+        if not table_input(settings):
+            raise
+        on_the_node = str(refusal)
+    table = workers.call_here(read)  # Delta Lake does not tell a node's lack of access from a damaged table.
+    log.warning("A Ray node could not read the input, so this machine did: %s", on_the_node)
+    return table
 
 
 def _read_whole(workers: Workers, settings: InputSettings, columns: Sequence[str]) -> ShardedTable:

@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import cloudpickle
+from fsspec.core import split_protocol
 
 from rowmill.cluster import Workers
 from rowmill.engines import engine_class
-from rowmill.errors import EngineDown
+from rowmill.errors import EngineDown, require
 from rowmill.executors.ray.shared_folder import shared_folder
 from rowmill.executors.ray.worker_context import WorkerContext
 from rowmill.job.job import Job
@@ -41,6 +42,8 @@ def _why_not(job: Job, source: InputSettings, steps: Sequence[Step], destination
         return "the input and the store are not both in buckets of one kind"
     if any(isinstance(step, CascadeStep) for step in models):
         return "the job has a cascade"
+    if any(map(_may_read_local_media, models)):
+        return "image_access.folders has a local folder"
     if any(step.assignment.settings.cluster.address != job.cluster.address for step in models):
         return "a step has another cluster.address"
     if any(step.assignment.settings.batch or step.assignment.batches.all() for step in models):
@@ -52,11 +55,19 @@ def _why_not(job: Job, source: InputSettings, steps: Sequence[Step], destination
     return None
 
 
+def _may_read_local_media(step: ModelStep) -> bool:
+    """A node that lacks the folder would fail its rows as missing, and one with other files would key them by those."""
+    requests, folders = step.settings.requests, step.settings.images.access.folders
+    is_local = (split_protocol(folder)[0] in (None, "file", "local") for folder in folders)
+    return (requests.has_images or requests.has_audio) and any(is_local)
+
+
 @contextmanager
 def cluster_workers(
     job: Job, steps: Sequence[Step], destination: Destination, scratch: Path
 ) -> Iterator[Workers | None]:
     """None if the cluster cannot be reached, since a run whose answers are all stored can do without it."""
+    require("cluster.address", "ray", "ray")
     from rowmill.cluster.ray_workers import RayWorkers
     from rowmill.executors.ray.connection import connected
 
@@ -67,6 +78,7 @@ def cluster_workers(
             log.warning("Reading and planning on this machine. %s", str(error).partition("\n")[0])
             yield None
             return
+        log.info("Reading, planning and merging on the Ray cluster.")
         folder = stack.enter_context(shared_folder(destination.store.root))
         yield RayWorkers(folder, scratch, _context(job, steps), job.scratch, job.cluster.placement_timeout)
 

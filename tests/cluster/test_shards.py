@@ -6,6 +6,7 @@ import logging
 import random
 import threading
 import uuid
+from datetime import UTC, datetime
 
 import fsspec
 import pyarrow as pa
@@ -13,9 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import rowmill
-from rowmill import InputRefused, OutputRejected
-from rowmill.cluster import ShardedTable, Workers
+from rowmill import BadJob, InputRefused, OutputRejected
+from rowmill._util import sql
+from rowmill.cluster import ShardedTable, Workers, workers
+from rowmill.cluster.waiting import Waiting
 from rowmill.errors import EngineDown
+from rowmill.pipeline.placement import cluster_workers
 from support import shards
 from support.pictures import data_url, picture
 from support.reference import random_job
@@ -214,3 +218,63 @@ def test_a_sample_and_a_prompt_that_cannot_be_sent_stay_on_the_driver(bucket, ca
     with caplog.at_level(logging.INFO, "rowmill"):
         assert len(bucket.run(prompt=lambda row: lock and row["text"])) == 5
     assert "Only inference runs on the cluster, since a function of the job cannot be sent there" in caplog.text
+
+
+def test_images_in_a_local_folder_are_read_by_the_driver_since_a_node_may_lack_them(bucket, tmp_path, caplog):
+    (tmp_path / "red.png").write_bytes(picture("red"))
+    bucket.put(a_jsonl=[{"text": "red", "photo": str(tmp_path / "red.png")}])
+    with caplog.at_level(logging.INFO, "rowmill"):
+        result = bucket.run(image_column="photo", image_access={"folders": [str(tmp_path)]})
+    assert not isinstance(result._rows, ShardedTable) and result.manifest["rows"]["inferred"] == 1
+    assert "since image_access.folders has a local folder" in caplog.text
+
+
+def test_sql_has_the_drivers_time_zone_on_every_node(bucket, monkeypatch):
+    connect, run_task, zone = sql.connect, workers.run_task, ["America/Lima"]
+
+    def on_a_node_in_tokyo(*args):
+        zone.append("Asia/Tokyo")
+        try:
+            return run_task(*args)
+        finally:
+            zone.pop()
+
+    monkeypatch.setattr(sql, "connect", lambda scratch: connect(scratch).execute("SET TimeZone = ?", [zone[-1]]))
+    monkeypatch.setattr(workers, "run_task", on_a_node_in_tokyo)
+    late = pa.table({"text": ["x"], "sent": [datetime(2026, 1, 1, 23, tzinfo=UTC)]})
+    bucket.put(a_parquet=late, b_parquet=late)
+    steps = [{"name": "said", "prompt": "{{ text }}"}, {"name": "hours", "compute": "hour(sent)"}]
+    result = bucket.run_both(steps=steps, where="day(sent) = 1", metrics={"last": "max(hour(sent))"})
+    assert [row["hours"] for row in result.to_list()] == [18, 18] and result.manifest["metrics"] == {"last": 18}
+
+
+def test_a_long_stage_says_how_far_it_is_and_a_cluster_without_cpus_is_given_up(caplog):
+    waiting = Waiting(tasks=16, patience=100)
+    with caplog.at_level(logging.INFO, "rowmill"):
+        for seconds, cpus in [(1, 4), (30, 4), (31, 4), (40, 0), (140, 0), (141, 2), (150, 0), (250, 0)]:
+            waiting.note(seconds, done=3, cpus=cpus)
+    assert ["3 of 16 tasks done" in line for line in caplog.messages] == [True, False, True, False]
+    assert caplog.text.count("Waiting for a Ray node with a CPU") == 2
+    with pytest.raises(EngineDown, match="placement_timeout"):
+        waiting.note(251, done=3, cpus=0)
+
+
+def test_the_driver_reads_a_delta_table_that_a_node_cannot(bucket, monkeypatch, caplog):
+    def refuse(self, function):
+        monkeypatch.setattr(Workers, "call", call)
+        raise InputRefused("the Delta table cannot be read: 403 Forbidden")
+
+    call = Workers.call
+    monkeypatch.setattr(Workers, "call", refuse)
+    monkeypatch.setattr("rowmill.cluster.reading.table_input", lambda settings: True)  # deltalake has no memory://.
+    bucket.put(a_jsonl=texts("x"))
+    assert bucket.run().to_list()[0]["output"] == "echo x"
+    assert "could not read the input, so this machine did: the Delta table cannot be read" in caplog.text
+
+
+def test_a_job_with_no_model_step_names_the_extra_that_its_cluster_needs(bucket, monkeypatch):
+    monkeypatch.setattr("rowmill.pipeline.run.cluster_workers", cluster_workers)
+    monkeypatch.setattr("rowmill.errors.find_spec", lambda module: module != "ray")
+    bucket.put(a_jsonl=texts("x"))
+    with pytest.raises(BadJob, match="address needs Rowmill's `ray` extra"):
+        bucket.run(steps=[{"name": "size", "compute": "len(text)"}], model=None, url=None)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rowmill
-from rowmill.errors import EngineDown
+from rowmill.errors import EngineDown, InputRefused
 from rowmill.pipeline import events
 from support.buckets import s3_bucket
 from support.processes import wait_for
@@ -153,6 +153,15 @@ def test_the_driver_does_the_task_that_a_node_lacks_access_for(job, bucket, serv
     result = rowmill.run(progress=False, **fields | {"storage_options": options})
     assert result.to_list()[-1]["output"] == "echo review 14" and server.prompts == []
     assert caplog.text.count("could not do its part, so this machine did") == 1
+
+
+def test_a_refusal_cancels_no_finished_task_which_could_abort_the_driver(job, bucket, monkeypatch):
+    fields, cancelled = job(30), []
+    bucket.fs.pipe_file(bad := f"{fields['input']}bad.jsonl", b'{"text": "a"}\n{"text": oops\n')
+    monkeypatch.setattr("ray.cancel", lambda call, force: cancelled.append(call))
+    with pytest.raises(InputRefused, match="jsonl line 2"):
+        rowmill.run(progress=False, **fields | {"input": bad})
+    assert not cancelled
 
 
 def test_a_task_that_keeps_killing_its_process_stops_the_run(job, monkeypatch):
