@@ -37,10 +37,8 @@ class ShardedPlan(Plan):
 
     of_shards: tuple[dict[Path, str], ...] = field(repr=False)
     """For each shard, the plan's keys and unasked rows, with the shard's own row ids."""
-    notes: dict[Path, str] = field(repr=False)
-    """Those of the index."""
-    all_keys: dict[Path, str] = field(repr=False)
-    """Only if the answers decide the types of the step's columns."""
+    of_all: dict[Path, str] = field(repr=False)
+    """The keys of all rows, and the index's notes."""
 
 
 class _RenderedShard(NamedTuple):
@@ -85,9 +83,8 @@ def _order(table: ShardedTable, step: ModelStep, shards: list[_RenderedShard]) -
     made = share_chunks(made, files.folder)
     pieces = zip(*(_split_by_shard(made.folder / name, table) for name in _BY_ROW), strict=True)
     of_shards = tuple({made.folder / path.name: name for path, name in files.upload(own).items()} for own in pieces)
-    notes = files.upload(step.assignment.index.notes.iterdir())
-    all_keys = files.upload([made.folder / "keys.parquet"] if step.mode(table.schema).has_open_types else [])
-    return ShardedPlan(**vars(made), of_shards=of_shards, notes=notes, all_keys=all_keys), step.servers, step.ledger
+    of_all = files.upload([made.folder / "keys.parquet", *step.assignment.index.notes.iterdir()])
+    return ShardedPlan(**vars(made), of_shards=of_shards, of_all=of_all), step.servers, step.ledger
 
 
 def _joined(
@@ -108,7 +105,7 @@ def _joined(
             for name in ("requests.parquet", "unasked.parquet"):
                 with pq.ParquetFile(paths[name]) as part:
                     if name not in writers:
-                        writers[name] = pq.ParquetWriter(folder / name, part.schema_arrow, **sql.PLAIN_PARQUET)
+                        writers[name] = pq.ParquetWriter(folder / name, part.schema_arrow, **sql.PARQUET_TO_SORT)
                     for batch in part.iter_batches(_BATCH_ROWS):
                         writers[name].write_batch(_shifted(batch, row=start, body_at=bodies.tell()))
             with paths["bodies"].open("rb") as own:
@@ -129,7 +126,7 @@ def _split_by_shard(path: Path, table: ShardedTable) -> list[Path]:
         for number in range(len(starts)):
             pieces.append(path.parent / f"shard-{number}" / path.name)
             pieces[-1].parent.mkdir(exist_ok=True)
-            writers.append(pq.ParquetWriter(pieces[-1], whole.schema_arrow, **sql.PLAIN_PARQUET))
+            writers.append(pq.ParquetWriter(pieces[-1], whole.schema_arrow, **sql.PARQUET_TO_SORT))
         for batch in whole.iter_batches(16 * _BATCH_ROWS):
             batch = batch.sort_by("row")
             edges = [*np.searchsorted(batch["row"].to_numpy(), starts).tolist(), len(batch)]

@@ -24,7 +24,7 @@ R = TypeVar("R")
 
 MOST_DEATHS = 5
 _LOOK_SECONDS = 1.0
-# Each shard's merge looks through the store's keys, so there are only enough of them to keep the cluster busy.
+# A shard is a dozen files and a task in each stage, so there are only enough of them to keep the cluster busy.
 _SHARDS_FOR_A_CPU, _MOST_SHARDS = 2, 256
 
 

@@ -137,11 +137,6 @@ class Mode(ABC):
     def refuse_unknown_keys(self) -> None:  # noqa: B027
         """What `review` would refuse and the columns' types already show, for a step whose rows are not made yet."""
 
-    @property
-    def has_open_types(self) -> bool:
-        """Whether `settle_types` has anything to settle."""
-        return False
-
     def settle_types(self, payloads: Iterable[list[bytes]]) -> None:  # noqa: B027
         """Given all the answers before `read` gets any, if the types of `fields` depend on them. They come lazily."""
 

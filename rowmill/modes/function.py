@@ -54,10 +54,6 @@ class Function(Mode):
         # Longest first: neighbours need little padding, and a batch that is too large shows at the start.
         return RenderedRequest(body, rank=-len(body))
 
-    @property
-    def has_open_types(self) -> bool:
-        return self._structure is None
-
     def settle_types(self, payloads: Iterable[list[bytes]]) -> None:
         if self._structure is None:
             seen, name = Columns(), self.settings.output_column

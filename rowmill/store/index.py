@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rowmill._util.blobs import read_blobs
 from rowmill._util.sql import PARQUET_TO_SORT, literal_path
 from rowmill._util.write_behind import write_behind
 from rowmill.store.fresh_notes import FreshNote, copy_fresh_notes, load_floors
@@ -130,6 +131,13 @@ class Index:
         stored.filter(_ENDED_WELL).create_view("stored")
         database.execute(f"CREATE VIEW usable AS {_NOT_RETIRED if notes else 'FROM stored'}")
         database.execute(_ANSWERS)
+
+    def as_stored(self, usable: pa.RecordBatch) -> pa.RecordBatch:
+        """Rows of the view `usable`, with their payloads, as `ModelCache.write` takes them."""
+        payloads = read_blobs(self.payloads, usable["at"].to_pylist(), usable["size"].to_pylist())
+        return pa.record_batch(
+            [payloads if name == "payload" else usable[name] for name in SCHEMA.names], schema=SCHEMA
+        )
 
     def highest_round(self, database: duckdb.DuckDBPyConnection) -> int:
         """Of all of the model's answers, selected or not."""

@@ -20,6 +20,7 @@ from rowmill.cluster import ShardedTable, Workers, workers
 from rowmill.cluster.waiting import Waiting
 from rowmill.errors import EngineDown
 from rowmill.pipeline.placement import cluster_workers
+from rowmill.store import ModelCache
 from support import shards
 from support.pictures import data_url, picture
 from support.reference import random_job
@@ -278,3 +279,19 @@ def test_a_job_with_no_model_step_names_the_extra_that_its_cluster_needs(bucket,
     bucket.put(a_jsonl=texts("x"))
     with pytest.raises(BadJob, match="address needs Rowmill's `ray` extra"):
         bucket.run(steps=[{"name": "size", "compute": "len(text)"}], model=None, url=None)
+
+
+def test_the_stores_files_are_read_as_often_for_three_shards_as_for_one(bucket, monkeypatch):
+    bucket.put(a_jsonl=reviews(3), b_jsonl=texts("x", "y"), c_jsonl=texts("z"))
+    bucket.run()
+    real, reads = ModelCache.read, []
+
+    def read(cache, name):
+        reads.append(cache.folder.parent.name)
+        return real(cache, name)
+
+    monkeypatch.setattr(ModelCache, "read", read)
+    assert len(bucket.run()._rows.shards) == 3
+    for_three = reads.count("answers")
+    monkeypatch.setattr(Workers, "most_shards", lambda self: 1)
+    assert len(bucket.run()._rows.shards) == 1 and reads.count("answers") == 2 * for_three > 0
