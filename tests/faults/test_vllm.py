@@ -16,7 +16,6 @@ from rowmill.engines import pinning
 from rowmill.engines.http import HttpClient
 from rowmill.engines.vllm.server import VllmServer
 from rowmill.errors import RetryLater
-from support.fake_vllm import FakeVllm
 from support.hub import fake_hub
 from support.processes import start_rowmill, wait_for
 from support.rows import reviews, write_rows
@@ -24,14 +23,6 @@ from support.rows import reviews, write_rows
 CHAT = {"config.json": "{}", "chat_template.jinja": "{{ messages }}"}
 DEEPSEEK = {"config.json": json.dumps({"architectures": ["DeepseekV32ForCausalLM"]})}
 SCHEMA = {"type": "object", "properties": {"mood": {"type": "string"}}}
-
-
-@pytest.fixture
-def vllm(tmp_path, monkeypatch):
-    fake = FakeVllm(tmp_path / "fake")
-    monkeypatch.setenv("ROWMILL_VLLM", fake.env["ROWMILL_VLLM"])
-    yield fake
-    wait_for(lambda: not fake.living(), 30, "every vLLM process to end")
 
 
 @pytest.fixture

@@ -3,18 +3,7 @@
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from support.fake_vllm import FakeVllm
-from support.processes import wait_for
-
 TEXTS = [f"text-{number}{' word' * (number % 7)}" for number in range(200)]
-
-
-@pytest.fixture
-def vllm(tmp_path, monkeypatch):
-    fake = FakeVllm(tmp_path / "fake")
-    monkeypatch.setenv("ROWMILL_VLLM", fake.env["ROWMILL_VLLM"])
-    yield fake
-    wait_for(lambda: not fake.living(), 30, "every vLLM process to end")
 
 
 @pytest.fixture
